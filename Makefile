@@ -1,0 +1,49 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PROTO_BIN := .venv-protos/bin
+STUBS ?= client
+
+.PHONY: demo test lint stubs check-stubs sweep bench check-install
+
+demo: .venv/.installed
+	@$(BIN)/gradserve demo
+
+test: .venv/.installed
+	$(BIN)/pytest
+
+sweep: .venv/.installed
+	$(BIN)/pytest -m sweep -s
+
+bench: .venv/.installed
+	$(BIN)/python -m benchmarks.latency
+	$(BIN)/python -m benchmarks.transport
+
+lint: .venv/.installed .venv-protos/.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(PROTO_BIN)/buf lint protos
+
+stubs: .venv-protos/.installed
+	PATH="$(PROTO_BIN):$$PATH" $(PROTO_BIN)/python -m grpc_tools.protoc -I protos \
+		--python_out=$(STUBS) --grpc_python_out=$(STUBS) --mypy_out=$(STUBS) --mypy_grpc_out=$(STUBS) \
+		gradserve/v1/explain.proto
+
+check-stubs:
+	rm -rf build/stubs && mkdir -p build/stubs
+	$(MAKE) stubs STUBS=build/stubs
+	diff -r -x __pycache__ -x __init__.py build/stubs/gradserve/v1 client/gradserve/v1
+
+check-install:
+	PYTHON=$(PYTHON) tests/check_install.sh
+
+.venv/.installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@
+
+# Stubs need a runtime as new as their generator, so this is the oldest that the client supports.
+.venv-protos/.installed:
+	$(PYTHON) -m venv .venv-protos
+	$(PROTO_BIN)/pip install --quiet grpcio-tools==1.74.0 mypy-protobuf==5.1.0 'buf-bin>=1.75,<2'
+	touch $@

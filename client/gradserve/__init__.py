@@ -1,0 +1,33 @@
+"""The gradserve client."""
+
+from gradserve.client import Client
+from gradserve.errors import (
+    DeadlineExceeded,
+    Error,
+    Internal,
+    InvalidArgument,
+    NotFound,
+    ResourceExhausted,
+    Unavailable,
+)
+from gradserve.options import Options
+from gradserve.results import Box, InputInfo, LayerInfo, Map, ModelInfo, OutputInfo, Result
+
+__all__ = [
+    "Box",
+    "Client",
+    "DeadlineExceeded",
+    "Error",
+    "InputInfo",
+    "Internal",
+    "InvalidArgument",
+    "LayerInfo",
+    "Map",
+    "ModelInfo",
+    "NotFound",
+    "Options",
+    "OutputInfo",
+    "ResourceExhausted",
+    "Result",
+    "Unavailable",
+]

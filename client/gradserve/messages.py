@@ -1,0 +1,84 @@
+"""The client's side of the protocol: builds requests and reads replies."""
+
+from collections.abc import Iterable
+
+from grpc import StatusCode
+
+from gradserve import errors, wire
+from gradserve.options import Options
+from gradserve.results import Box, InputInfo, LayerInfo, Map, ModelInfo, OutputInfo, Result, Shape
+from gradserve.samples import Entry
+from gradserve.v1 import explain_pb2 as pb
+
+_STATUS_CODES = {code.value[0]: code for code in StatusCode}
+
+
+def write_request(
+    request: pb.ExplainRequest, model: str, version: int, entries: list[Entry], count: int, options: Options
+) -> None:
+    request.model, request.version, request.sample_count = model, version, count
+    request.accept_large_reply = True
+    wire.write_options(options, request.options)
+    for name, content in entries:
+        entry = request.inputs.add(name=name)
+        if isinstance(content, bytes):
+            entry.image = content
+        else:
+            wire.write_tensor(content, entry.tensor)
+
+
+def read_results(response: pb.ExplainResponse) -> list[Result]:
+    options = wire.read_options(response.options)
+    return [
+        Result(
+            request_id=response.request_id,
+            maps=tuple(
+                # Copied, so that callers may write to their arrays.
+                Map(wire.read_tensor(one.heatmap).copy(), one.target, one.label or None, one.score, one.blank)
+                for one in answer.maps
+            ),
+            predicted=answer.predicted,
+            predicted_label=answer.predicted_label or None,
+            named_outputs={output.name: wire.read_tensor(output.tensor).copy() for output in answer.outputs},
+            box=_read_box(answer.box) if answer.HasField("box") else None,
+            model=response.model,
+            model_version=response.model_version,
+            fingerprint=response.fingerprint,
+            engine=response.engine,
+            options=options,
+        )
+        for answer in response.explanations
+    ]
+
+
+def read_stream_result(reply: pb.ExplainStreamResponse) -> Result:
+    if reply.code:
+        error = errors.from_status(_STATUS_CODES[reply.code], reply.message)
+        return Result(request_id=reply.request_id, error=error)
+    return read_results(reply.response)[0]
+
+
+def read_model_info(info: pb.ModelInfo) -> ModelInfo:
+    return ModelInfo(
+        name=info.name,
+        version=info.version,
+        fingerprint=info.fingerprint,
+        engine=info.engine,
+        device=info.device,
+        inputs=tuple(InputInfo(i.name, i.dtype, _read_shape(i.shape), i.accepts_images) for i in info.inputs),
+        outputs=tuple(
+            OutputInfo(o.name, _read_shape(o.shape), o.task, o.classes, tuple(o.labels), o.default_layer)
+            for o in info.outputs
+        ),
+        layers=tuple(LayerInfo(layer.name, _read_shape(layer.shape), layer.warm) for layer in info.layers),
+        default_layer=info.default_layer,
+        batch_sizes=tuple(info.batch_sizes),
+    )
+
+
+def _read_box(box: pb.Box) -> Box:
+    return Box(box.x, box.y, box.width, box.height)
+
+
+def _read_shape(sizes: Iterable[int]) -> Shape:
+    return tuple(None if size < 0 else size for size in sizes)

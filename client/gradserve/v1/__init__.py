@@ -1,0 +1,1 @@
+"""Stubs generated from protos/gradserve/v1 by `make stubs`."""
