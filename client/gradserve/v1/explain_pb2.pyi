@@ -496,7 +496,9 @@ class ExplainResponse(_message.Message):
     fingerprint: _builtins.str
     """A hash of its graph, weights and settings."""
     engine: _builtins.str
-    """What ran it: "litert", "xla" or "graph"."""
+    """What ran it: "litert", "xla" or "graph". Joined with "+" if samples of
+    different shapes ran on different engines.
+    """
     @_builtins.property
     def explanations(self) -> _containers.RepeatedCompositeFieldContainer[Global___Explanation]:
         """One per sample, in order."""

@@ -1,0 +1,1 @@
+"""The maths. It knows tensors, and nothing of models or servers."""

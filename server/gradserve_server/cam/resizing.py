@@ -1,0 +1,34 @@
+"""Brings a map from its layer's resolution to its input's."""
+
+from collections.abc import Sequence
+
+import cv2
+import numpy as np
+import scipy.ndimage
+
+from gradserve.results import Array
+
+
+def resize(heatmap: Array, size: tuple[int, ...]) -> Array:
+    """Linear along every axis: ends aligned for a series, half-pixel centres for anything else."""
+    if heatmap.shape == size:
+        return heatmap
+    if len(size) == 1:
+        steps = np.arange(size[0]) * ((len(heatmap) - 1) / max(size[0] - 1, 1))
+        return np.interp(steps, np.arange(len(heatmap)), heatmap).astype(np.float32)
+    if len(size) == 2:
+        return cv2.resize(heatmap, size[::-1], interpolation=cv2.INTER_LINEAR)
+    return scipy.ndimage.zoom(heatmap, np.divide(size, heatmap.shape), order=1, mode="nearest", grid_mode=True)
+
+
+def resize_into(heatmap: Array, size: tuple[int, ...], spans: Sequence[tuple[float, float]]) -> Array:
+    """Resizes a map that covers only a fraction of each axis. The rest, which the model never saw, is zero."""
+    if all(span == (0, 1) for span in spans):
+        return resize(heatmap, size)
+    window = []
+    for (start, stop), length in zip(spans, size, strict=True):
+        first = min(round(start * length), length - 1)
+        window.append(slice(first, max(round(stop * length), first + 1)))
+    whole = np.zeros(size, np.float32)
+    whole[tuple(window)] = resize(heatmap, whole[tuple(window)].shape)
+    return whole

@@ -1,0 +1,96 @@
+"""`gradserve demo`: a real server in a child process, and a real call to it."""
+
+import argparse
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.resources import files
+from pathlib import Path
+
+import cv2
+import huggingface_hub
+import numpy as np
+
+from gradserve import Client, Result
+from gradserve_server.cli.serve import READY
+from gradserve_server.errors import LoadError, cause
+
+_MODEL = "timm/resnet50.a1_in1k"
+_PHOTO = "chelsea.png"  # CC0, by Stefan van der Walt.
+_PICTURE = Path("gradserve-demo.png")
+_TIMED_CALLS = 10
+
+
+def run(arguments: argparse.Namespace) -> None:
+    _download()
+    photo = files(__package__).joinpath(_PHOTO).read_bytes()
+    print(
+        "Starting a server with ResNet-50. The first start builds its engines, which takes about a minute.", flush=True
+    )
+    seconds = []
+    with _server() as address, Client(address) as client:
+        device = client.get_model("resnet").device
+        for _ in range(_TIMED_CALLS):
+            start = time.perf_counter()
+            result = client.explain("resnet", photo)
+            seconds.append(time.perf_counter() - start)
+    try:
+        _PICTURE.write_bytes(_overlay(photo, result))
+    except OSError as error:
+        raise LoadError(f"Cannot write {_PICTURE} here: {error.strerror}. Run the demo in another folder.") from None
+    odds = np.exp(result.outputs - result.outputs.max())
+    print(f"Class    {result.label} ({result.target})")
+    print(f"Score    {result.score:.2f} (the model's logit; {odds[result.target] / odds.sum():.0%} after softmax)")
+    print(f"Engine   {result.engine} on {device}, at layer {result.layer}")
+    print(f"Latency  {statistics.median(seconds) * 1000:.1f} ms from PNG to map over gRPC (median of {_TIMED_CALLS})")
+    print(f"Picture  {_PICTURE.absolute()}")
+
+
+def _download() -> None:
+    """Done here and not in the server, so that the progress bar shows."""
+    for name in ("config.json", "model.safetensors"):
+        if isinstance(huggingface_hub.try_to_load_from_cache(_MODEL, name), str):
+            continue
+        try:
+            huggingface_hub.hf_hub_download(_MODEL, name)
+        except Exception as error:
+            raise LoadError(
+                f"The demo could not download {_MODEL} (100 MB) from Hugging Face. It needs the network once, "
+                f"and works offline after that. ({cause(error)})"
+            ) from None
+
+
+@contextmanager
+def _server() -> Iterator[str]:
+    command = [sys.executable, "-m", "gradserve_server", "serve", f"resnet=hf://{_MODEL}"]
+    command += ["--listen", "127.0.0.1:0", "--metrics-listen", "127.0.0.1:0"]
+    environment = os.environ | {"HF_HUB_OFFLINE": "1"}
+    with (
+        tempfile.TemporaryFile("w+") as log,
+        subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True, env=environment) as server,
+    ):
+        try:
+            ready = next((line for line in server.stdout or () if line.startswith(READY)), None)
+            if ready is None:
+                log.seek(0)
+                raise LoadError(f"The demo's server did not start:\n{log.read()}")
+            yield ready.removeprefix(READY).split()[0]
+        finally:
+            server.terminate()
+
+
+def _overlay(photo: bytes, result: Result) -> bytes:
+    """The photo beside itself with the heat on it. What the model did not see stays dim."""
+    assert result.box
+    pixels = cv2.imdecode(np.frombuffer(photo, np.uint8), cv2.IMREAD_COLOR)
+    assert pixels is not None
+    x, y, width, height = result.box
+    heat = np.zeros(pixels.shape[:2], np.uint8)
+    heat[y : y + height, x : x + width] = cv2.resize(result.heatmap, (width, height)) * 255
+    blended = cv2.addWeighted(pixels, 0.45, cv2.applyColorMap(heat, cv2.COLORMAP_INFERNO), 0.55, 0)
+    return cv2.imencode(".png", np.hstack([pixels, blended]))[1].tobytes()

@@ -1,0 +1,1 @@
+"""Engines run a program; they hold none of the maths."""

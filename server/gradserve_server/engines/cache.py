@@ -1,0 +1,69 @@
+"""A disposable folder of converted models and race results."""
+
+import contextlib
+import functools
+import hashlib
+import logging
+import os
+import uuid
+from importlib.metadata import version
+from pathlib import Path
+
+import platformdirs
+
+_MAX_BYTES = 4 * 2**30
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
+_LIBRARIES = ("ai-edge-litert", "keras", "tensorflow", "tf-keras")
+
+log = logging.getLogger(__name__)
+
+
+def folder() -> Path:
+    return Path(os.environ.get("GRADSERVE_CACHE") or platformdirs.user_cache_path("gradserve")) / "engines"
+
+
+def read(*key: object) -> bytes | None:
+    """Returns None for an entry that is missing or damaged."""
+    path = _path(key)
+    try:
+        with path.open("rb") as file:
+            checksum, content = file.read(_CHECKSUM_BYTES), file.read()
+    except OSError:
+        return None
+    with contextlib.suppress(OSError):  # A read-only cache still serves.
+        os.utime(path)
+    return content if hashlib.sha256(content).digest() == checksum else None
+
+
+def write(content: bytes, *key: object) -> None:
+    try:
+        folder().mkdir(parents=True, exist_ok=True)
+        partial = folder() / f"{uuid.uuid4().hex}.entry"
+        with partial.open("wb") as file:
+            file.writelines([hashlib.sha256(content).digest(), content])
+        partial.replace(_path(key))
+        _drop_least_recently_used()
+    except OSError as error:
+        log.warning("Cannot write to the engine cache (%s). Set GRADSERVE_CACHE to a writable folder.", error)
+
+
+def _drop_least_recently_used() -> None:
+    entries = [(path.stat(), path) for path in folder().glob("*.entry")]
+    kept = 0
+    for status, path in sorted(entries, key=lambda entry: -entry[0].st_mtime):
+        kept += status.st_size
+        if kept > _MAX_BYTES:
+            path.unlink(missing_ok=True)
+
+
+def _path(key: tuple[object, ...]) -> Path:
+    return folder() / f"{hashlib.sha256(repr((key, _software())).encode()).hexdigest()}.entry"
+
+
+@functools.cache
+def _software() -> str:
+    """Covers our own source too, so that an upgrade never runs the maths of the version before."""
+    digest = hashlib.sha256(repr([version(name) for name in _LIBRARIES]).encode())
+    for source in sorted(Path(__file__).parents[1].rglob("*.py")):
+        digest.update(source.read_bytes())
+    return digest.hexdigest()

@@ -1,0 +1,150 @@
+"""Chooses the engine and the batch sizes for one program at one input shape."""
+
+import logging
+import math
+import platform
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import loky
+import numpy as np
+
+from gradserve.results import Array
+from gradserve_server.engines import cache, litert
+from gradserve_server.engines.conversion import Unconvertible
+from gradserve_server.engines.functions import PlainGraph, Xla
+from gradserve_server.engines.program import Executable, Program, best_seconds, difference, sample_questions
+from gradserve_server.errors import LoadError, cause
+
+ENGINES: dict[str, Callable[[Program, PlainGraph, list[Array]], Executable]] = {
+    "graph": lambda program, plain, probe: plain,
+    "xla": lambda program, plain, probe: Xla(program, [array.shape for array in probe]),
+    "litert": litert.build,
+}
+# Rounding alone moves an untrained deep network's activations by 2e-4 of their maximum.
+_TOLERANCE = 1e-3
+_CPU_BATCH_SIZES = (4, 16)
+_GPU_BATCH_SIZES = (8, 64)
+# A CPU run longer than this keeps the cores busy already, so a batch would only add latency.
+_WORTH_BATCHING_SECONDS = 0.002
+# What Python spends around a run, and so what each run saved is worth beyond the engine's own time.
+RUN_OVERHEAD_SECONDS = 0.00005
+_MIN_BATCH_GAIN = 1.15
+
+Probe = Callable[[int], list[Array]]
+"""Makes a batch of that many plausible samples."""
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Trial:
+    engine: str
+    executable: Executable | None = None
+    seconds: float = math.inf
+    difference: float = math.nan
+    """From the plain graph's activations and outputs, relative to their largest values."""
+    failure: str = ""
+    may_succeed_later: bool = False
+
+
+@dataclass(frozen=True)
+class Choice:
+    engine: str
+    executables: dict[int, Executable]
+    seconds: dict[int, float]
+    """The time of one run at each batch size."""
+
+    def batch_size_for(self, waiting: int) -> int:
+        """The size with the least time per real sample. Padding can be cheaper than several small runs."""
+        return min(self.seconds, key=lambda size: self.seconds[size] / min(size, waiting))
+
+
+def engines_for(device: str) -> list[str]:
+    return list(ENGINES) if device.startswith("CPU") else ["graph", "xla"]
+
+
+def choose(program: Program, plain: PlainGraph, probe: Probe, *, pinned: str | None, batching: bool) -> Choice:
+    engine, executable = _winner(program, plain, probe(1), pinned)
+    executable(probe(1), sample_questions(1), True)
+    choice = Choice(engine, {1: executable}, {1: best_seconds(executable, probe(1)) + RUN_OVERHEAD_SECONDS})
+    on_cpu = program.device.startswith("CPU")
+    for size in (_CPU_BATCH_SIZES if on_cpu else _GPU_BATCH_SIZES) if batching else ():
+        if on_cpu and max(choice.seconds.values()) > _WORTH_BATCHING_SECONDS:
+            break
+        if not _add_batch_size(choice, program, plain, probe(size)):
+            break
+    return choice
+
+
+def run_trials(program: Program, plain: PlainGraph, probe: list[Array], engines: list[str]) -> list[Trial]:
+    expected = _comparable(plain, probe)
+    trials = []
+    for engine in engines:
+        try:
+            executable = ENGINES[engine](program, plain, probe)
+            error = difference(_comparable(executable, probe), expected)
+            if error > _TOLERANCE:
+                trials.append(Trial(engine, difference=error, failure="it disagrees with the plain graph"))
+            else:
+                trials.append(Trial(engine, executable, best_seconds(executable, probe), error))
+        except Exception as error:  # Whatever stops an engine costs that engine alone.
+            passing = engine == "litert" and not isinstance(error, Unconvertible)
+            trials.append(Trial(engine, failure=cause(error), may_succeed_later=passing))
+    return trials
+
+
+def _winner(program: Program, plain: PlainGraph, probe: list[Array], pinned: str | None) -> tuple[str, Executable]:
+    engines = [pinned] if pinned else engines_for(program.device)
+    key = (program.key, [array.shape for array in probe], engines, program.device, _machine())
+    if remembered := cache.read(*key):
+        try:
+            return remembered.decode(), ENGINES[remembered.decode()](program, plain, probe)
+        except Exception as error:
+            log.warning("Model %r: the last winner no longer builds (%s).", program.model, cause(error))
+
+    trials = run_trials(program, plain, probe, engines)
+    for trial in trials:
+        outcome = trial.failure or f"{trial.seconds * 1000:.2f} ms"
+        log.info("Model %r on %s: %s", program.model, trial.engine, outcome)
+    on_cpu = program.device.startswith("CPU")
+    # On a GPU, XLA wins whenever it works: it is one launch, and leaves the host's cores to the transport.
+    winner = min(trials, key=lambda trial: (bool(trial.failure), trial.seconds if on_cpu else trial.engine != "xla"))
+    if winner.executable is None:
+        raise LoadError(f"The engine {winner.engine!r} cannot run it: {winner.failure}. Leave `engine` unset.")
+    if not any(trial.may_succeed_later for trial in trials):
+        cache.write(winner.engine.encode(), *key)
+    return winner.engine, winner.executable
+
+
+def _add_batch_size(choice: Choice, program: Program, plain: PlainGraph, probe: list[Array]) -> bool:
+    """Keeps a size only if it is faster, and if no sample's answer depends on the others."""
+    size = len(probe[0])
+    try:
+        executable = ENGINES[choice.engine](program, plain, probe)
+        together = [executable(probe, sample_questions(size, sign), sign > 0)[0] for sign in (1, -1)]
+    except Exception as error:
+        log.info("Model %r does not run at batch size %d: %s", program.model, size, cause(error))
+        return False
+    for row in (0, size - 1):
+        sample = [array[row : row + 1] for array in probe]
+        alone = [choice.executables[1](sample, sample_questions(1, sign), False)[0] for sign in (1, -1)]
+        batched = [np.stack([one[row : row + 1] for one in pair]) for pair in zip(*together, strict=True)]
+        if difference(batched, [np.stack(pair) for pair in zip(*alone, strict=True)]) > 5e-5:
+            return False
+    seconds = best_seconds(executable, probe) + RUN_OVERHEAD_SECONDS
+    largest = max(choice.seconds)
+    if seconds / size * _MIN_BATCH_GAIN > choice.seconds[largest] / largest:
+        return False
+    choice.executables[size], choice.seconds[size] = executable, seconds
+    return True
+
+
+def _comparable(executable: Executable, probe: list[Array]) -> list[Array]:
+    """The cut and the outputs. Maps are left out: behind a deep head, rounding flips ReLUs and moves them."""
+    answers, cut = executable(probe, sample_questions(1), True)
+    return [*cut, *answers[3:]]
+
+
+def _machine() -> tuple[object, ...]:
+    return platform.machine(), loky.cpu_count(), np.show_config("dicts")["SIMD Extensions"]

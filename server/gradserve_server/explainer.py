@@ -1,0 +1,42 @@
+"""The server's core without a socket."""
+
+import threading
+import uuid
+from typing import Any, Unpack
+
+from gradserve import ModelInfo, Options, Result
+from gradserve.options import OptionKeywords
+from gradserve.samples import Batch, Entry, Sample, batch_entries, sample_entries
+from gradserve_server.models.jobs import Job
+from gradserve_server.models.model import open_model
+from gradserve_server.settings import Limits, ModelSettings, validate
+
+
+class Explainer:
+    """Explains a Keras model in memory, or any source that `gradserve serve` takes.
+
+    The keywords are a model's keys in the settings file, such as `labels`, `layer` and `engine`. The
+    weights are read once, here: make a new `Explainer` after further training. Threads may share one.
+    """
+
+    def __init__(self, model_or_source: Any, *, name: str = "model", **settings: Any) -> None:
+        self._model = open_model(name, model_or_source, validate(ModelSettings, settings), Limits())
+        self._lock = threading.Lock()
+
+    @property
+    def info(self) -> ModelInfo:
+        return self._model.info
+
+    def explain(self, sample: Sample, **options: Unpack[OptionKeywords]) -> Result:
+        """As `gradserve.Client.explain`."""
+        return self._explain(sample_entries(sample), 1, Options(**options))[0]
+
+    def explain_batch(self, batch: Batch, **options: Unpack[OptionKeywords]) -> list[Result]:
+        """As `gradserve.Client.explain_batch`."""
+        return self._explain(*batch_entries(batch), Options(**options))
+
+    def _explain(self, entries: list[Entry], count: int, options: Options) -> list[Result]:
+        job = Job(self._model, entries, options, count)
+        with self._lock:
+            answers = self._model.compute(job.route, job.works)
+        return job.results(answers, uuid.uuid4().hex)

@@ -1,0 +1,133 @@
+"""Turns a traced function into a `Graph`: calls inlined, half precision raised, weights copied."""
+
+import itertools
+from collections.abc import Iterable
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.framework.function_def_to_graph import function_def_to_graph_def
+
+from gradserve_server.graph import Graph, Library, Node, functions_called, producer
+
+CUSTOM_GRADIENT = "_gradserve_custom_gradient"
+_CALLS = {"PartitionedCall", "StatefulPartitionedCall"}
+_KEPT_PRIVATE_ATTRIBUTES = {"_lower_using_switch_merge", "_num_original_outputs", CUSTOM_GRADIENT}
+_HALVES = {tf.float16.as_datatype_enum, tf.bfloat16.as_datatype_enum}
+_FLOAT = tf.float32.as_datatype_enum
+_serial_numbers = itertools.count()
+
+
+def flatten(function: tf.types.experimental.ConcreteFunction, device: str) -> Graph:
+    """Weights are snapshots on `device`, so training the model further cannot change an answer."""
+    definition = function.graph.as_graph_def()
+    library = {body.signature.name: body for body in definition.library.function}
+    nodes: dict[str, Node] = {}
+    aliases: dict[str, str] = {}
+    _inline(definition.node, "", library, nodes, aliases)
+
+    def resolve(tensor: str) -> str:
+        while tensor in aliases:
+            tensor = aliases[tensor]
+        return tensor
+
+    for node in nodes.values():
+        node.input[:] = [resolve(tensor) for tensor in node.input]
+    placeholders = [tensor.name for tensor in function.inputs]
+    inputs = placeholders[: len(placeholders) - len(function.captured_inputs)]
+    outputs = [resolve(tensor.name) for tensor in function.outputs]
+    nodes = _sorted_and_pruned(nodes, [*inputs, *outputs])
+    library = functions_called(nodes.values(), library)
+    library = _raise_half_precision(nodes.values(), library)
+
+    graph = Graph(nodes, library, {}, inputs, outputs)
+    variables = {id(variable.handle): variable for variable in function.variables}
+    for placeholder, value in zip(placeholders[len(inputs) :], function.captured_inputs, strict=True):
+        if producer(placeholder) in nodes:
+            with tf.device(device):
+                weight = _snapshot(value, variables.get(id(value)), graph.consumers.get(placeholder, []))
+            graph.weights[producer(placeholder)] = weight
+    return graph
+
+
+def _inline(
+    source: Iterable[Node], prefix: str, library: Library, nodes: dict[str, Node], aliases: dict[str, str]
+) -> None:
+    for original in source:
+        name = prefix + original.name
+        # Control edges only order side effects, and inference needs none.
+        inputs = [prefix + (one if ":" in one else f"{one}:0") for one in original.input if one[0] != "^"]
+        if original.op in _CALLS:
+            callee = library[original.attr["f"].func.name]
+            body, tensor_names = function_def_to_graph_def(callee, include_library_functions=False)
+            _inline(body.node, f"{name}/", library, nodes, aliases)
+            for argument, tensor in zip(callee.signature.input_arg, inputs, strict=True):
+                aliases[f"{name}/{argument.name}:0"] = tensor
+            for index, result in enumerate(callee.signature.output_arg):
+                aliases[f"{name}:{index}"] = f"{name}/{tensor_names[callee.ret[result.name]]}"
+            continue
+        node = nodes[name] = Node(name=name, op=original.op, input=inputs)
+        for key, value in original.attr.items():
+            if key == "_gradient_op_type":  # Names a Python closure over tensors of the old graph.
+                node.attr[CUSTOM_GRADIENT].b = True
+            elif not key.startswith("_") or key in _KEPT_PRIVATE_ATTRIBUTES:
+                node.attr[key].CopyFrom(value)
+
+
+def _sorted_and_pruned(nodes: dict[str, Node], tensors: list[str]) -> dict[str, Node]:
+    """Keeps what `tensors` need, in the order traced wherever that is topological."""
+    needed = Graph(nodes, {}, {}, [], []).ancestors(tensors)
+    ordered: dict[str, Node] = {}
+    pending = [name for name in reversed(nodes) if name in needed]
+    while pending:
+        node = nodes[pending[-1]]
+        if missing := [name for name in map(producer, node.input) if name not in ordered]:
+            pending += missing
+        else:
+            ordered[pending.pop()] = node
+    return ordered
+
+
+def _raise_half_precision(nodes: Iterable[Node], library: Library) -> Library:
+    """Mixed precision would flush small gradients to zero, and is slow on a CPU."""
+    every_node = [*nodes, *(node for body in library.values() for node in body.node_def)]
+    values = [value for node in every_node for value in node.attr.values()]
+    if not any(value.type in _HALVES for value in values):
+        return library
+    # TensorFlow refuses a changed function under a name that it already knows.
+    renamed = {name: f"{name}_float32_{next(_serial_numbers)}" for name in library}
+    for value in values:
+        if value.type in _HALVES:
+            value.type = _FLOAT
+        elif value.list.type:
+            value.list.type[:] = [_FLOAT if dtype in _HALVES else dtype for dtype in value.list.type]
+        elif value.tensor.dtype in _HALVES:
+            value.tensor.CopyFrom(tf.make_tensor_proto(tf.make_ndarray(value.tensor).astype("float32")))
+        for function in (value.func, *value.list.func):
+            if function.name in renamed:
+                function.name = renamed[function.name]
+    for name, body in library.items():
+        body.signature.name = renamed[name]
+        for argument in (*body.signature.input_arg, *body.signature.output_arg):
+            if argument.type in _HALVES:
+                argument.type = _FLOAT
+            for handle in argument.handle_data:
+                handle.dtype = _FLOAT if handle.dtype in _HALVES else handle.dtype
+        for node in body.node_def:
+            node.ClearField("experimental_type")
+    return {renamed[name]: body for name, body in library.items()}
+
+
+def _snapshot(captured: tf.Tensor, variable: tf.Variable | None, readers: list[Node]) -> Any:
+    if variable is None and captured.dtype == tf.resource:  # A lookup table.
+        return captured
+    value = captured if variable is None else tf.raw_ops.ReadVariableOp(resource=captured, dtype=variable.dtype)
+    value = tf.cast(value, tf.float32) if value.dtype.as_datatype_enum in _HALVES else tf.identity(value)
+    if variable is None:
+        return value
+    if any(reader.op != "ReadVariableOp" for reader in readers):  # Loops and gathers take the handle itself.
+        return tf.Variable(value, trainable=False)
+    for reader in readers:
+        reader.op = "Identity"
+        reader.attr["T"].type = reader.attr["dtype"].type
+        del reader.attr["dtype"]
+    return value

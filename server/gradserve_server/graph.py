@@ -1,0 +1,129 @@
+"""A model as one flat list of TensorFlow ops, any part of which can be replayed into a new function."""
+
+import hashlib
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeAlias
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.core.framework.node_def_pb2 import NodeDef
+
+Node: TypeAlias = NodeDef
+Library = dict[str, Any]
+"""FunctionDefs by name: the bodies of loops and conditionals."""
+Override = Callable[[Node, list[tf.Tensor]], tf.Tensor | None]
+"""Builds a node's output from other ops, or returns None to keep the node."""
+
+_READS_ONLY_SHAPE = {"Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike"}
+
+
+def producer(tensor: str) -> str:
+    return tensor.rpartition(":")[0]
+
+
+def functions_called(nodes: Iterable[Node], library: Library) -> Library:
+    called: Library = {}
+    for node in nodes:
+        for _, value in sorted(node.attr.items()):
+            for name in (value.func.name, *(function.name for function in value.list.func)):
+                if name in library and name not in called:
+                    called |= {name: library[name]} | functions_called(library[name].node_def, library)
+    return called
+
+
+@dataclass(frozen=True)
+class Graph:
+    """Nodes come in topological order, without control edges. A tensor is named "node:index"."""
+
+    nodes: dict[str, Node]
+    library: Library
+    weights: dict[str, Any]
+    """The value of each placeholder that is not an input: a tensor, an array or a variable."""
+    inputs: list[str]
+    outputs: list[str]
+
+    @cached_property
+    def consumers(self) -> dict[str, list[Node]]:
+        found: dict[str, list[Node]] = {}
+        for node in self.nodes.values():
+            for tensor in node.input:
+                found.setdefault(tensor, []).append(node)
+        return found
+
+    @cached_property
+    def data_nodes(self) -> set[str]:
+        """Nodes that depend on the inputs' values, and not merely on their shapes."""
+        return self.descendants(self.inputs, lambda node: node.op not in _READS_ONLY_SHAPE) | {
+            producer(tensor) for tensor in self.inputs
+        }
+
+    def data_inputs(self, node: Node) -> list[str]:
+        return [tensor for tensor in node.input if producer(tensor) in self.data_nodes]
+
+    def ancestors(self, tensors: Iterable[str], stop: Collection[str] = ()) -> set[str]:
+        """The nodes that must run to give `tensors` when those in `stop` are known."""
+        found: set[str] = set()
+        pending = list(tensors)
+        while pending:
+            tensor = pending.pop()
+            if tensor not in stop and (name := producer(tensor)) not in found:
+                found.add(name)
+                pending.extend(self.nodes[name].input)
+        return found
+
+    def descendants(self, tensors: Iterable[str], through: Callable[[Node], bool] | None = None) -> set[str]:
+        sources, found = set(tensors), set[str]()
+        for name, node in self.nodes.items():
+            fed = any(tensor in sources or producer(tensor) in found for tensor in node.input)
+            if fed and (through is None or through(node)):
+                found.add(name)
+        return found
+
+    def replay(
+        self, feeds: Mapping[str, tf.Tensor], fetches: Sequence[str], overrides: Mapping[str, Override] | None = None
+    ) -> list[tf.Tensor]:
+        """Adds the ops between `feeds` and `fetches` to the function being traced."""
+        target = tf.compat.v1.get_default_graph()
+        needed = self.ancestors(fetches, stop=feeds)
+        nodes = [node for name, node in self.nodes.items() if name in needed]
+        if functions := functions_called(nodes, self.library):
+            tf.graph_util.import_graph_def(tf.compat.v1.GraphDef(library={"function": functions.values()}))
+        values = dict(feeds)
+        for node in nodes:
+            operands = [values[tensor] for tensor in node.input]
+            override = overrides.get(node.op) if overrides else None
+            if node.name in self.weights:
+                weight = self.weights[node.name]
+                results = [tf.identity(_watched_handle(weight) if isinstance(weight, tf.Variable) else weight)]
+            elif override and (replacement := override(node, operands)) is not None:
+                results = [replacement]
+            else:
+                results = target.create_op(node.op, operands, attrs=dict(node.attr)).outputs
+            for index, result in enumerate(results):
+                values.setdefault(f"{node.name}:{index}", result)
+        return [values[tensor] for tensor in fetches]
+
+    @cached_property
+    def digest(self) -> str:
+        """A hash of ops, wiring and weights. It ignores names, which depend on what was loaded earlier."""
+        digest = hashlib.sha256()
+        bodies = [function.node_def for function in functions_called(self.nodes.values(), self.library).values()]
+        for nodes in (list(self.nodes.values()), *bodies):
+            places = {node.name: str(place) for place, node in enumerate(nodes)}
+            for node in nodes:
+                wiring = [(places.get(name.split(":")[0]), name.split(":")[1:]) for name in node.input]
+                digest.update(f"{node.op}{wiring}".encode())
+                for key, value in sorted(node.attr.items()):
+                    if not (key.startswith("_") or value.func.name or value.list.func):
+                        digest.update(key.encode() + value.SerializeToString(deterministic=True))
+        for name in self.nodes:
+            if name in self.weights and self.weights[name].dtype != tf.resource:
+                digest.update(np.ascontiguousarray(self.weights[name]))
+        return digest.hexdigest()
+
+
+def _watched_handle(variable: tf.Variable) -> tf.Tensor:
+    variable.read_value()  # Registers the variable with the function, so that it can be frozen later.
+    return variable.handle

@@ -1,0 +1,1 @@
+"""From a saved model to something that answers requests: load, trace, analyse, cut."""

@@ -1,0 +1,120 @@
+"""Cuts the graph at a layer, and joins the head to the maths."""
+
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+from gradserve import InvalidArgument
+from gradserve_server.cam.methods import gradcam, rectify
+from gradserve_server.engines.program import Program
+from gradserve_server.errors import cause
+from gradserve_server.flattening import CUSTOM_GRADIENT
+from gradserve_server.graph import Graph, Node, producer
+from gradserve_server.models.analysis import Analysis
+from gradserve_server.models.grids import shape_of
+from gradserve_server.models.layers import Layer
+from gradserve_server.models.outputs import Output
+
+
+def cut(model: str, analysis: Analysis, output: Output, layer: Layer, device: str) -> Program:
+    graph = analysis.traced.graph
+    halves = _Halves(model, analysis, output, layer)
+    batch = 1 if analysis.seen.batch == 1 else None
+    return Program(
+        model=model,
+        key=repr((graph.digest, layer.name, layer.grid, graph.outputs.index(output.tensor), output.scoring)),
+        device=device,
+        inputs=[tf.TensorSpec([batch, *spec.shape[1:]], spec.dtype) for spec in analysis.traced.inputs.values()],
+        mask=tf.TensorSpec([None] * (1 + len(mask_shape(output)))),
+        answer_count=3 + len(graph.outputs),
+        trunk=halves.trunk,
+        head=halves.head,
+    )
+
+
+def mask_shape(output: Output) -> tuple[int | None, ...]:
+    return tuple(size for axis, size in enumerate(output.shape) if axis != output.class_axis)
+
+
+class _Halves:
+    def __init__(self, model: str, analysis: Analysis, output: Output, layer: Layer) -> None:
+        assert layer.grid
+        self._graph = graph = analysis.traced.graph
+        self._output, self._layer, self._grid = output, layer, layer.grid
+        self._refusal = f"Layer {layer.name!r} of model {model!r} cannot be explained"
+        downstream = graph.descendants(layer.tensors)
+        for name in downstream & graph.ancestors([output.tensor]):
+            if CUSTOM_GRADIENT in (node := graph.nodes[name]).attr and not _is_swish(graph, node):
+                raise InvalidArgument(f"{self._refusal}: a tf.custom_gradient comes after it. Choose a later layer.")
+        self._cut = [*layer.tensors, *_side_inputs(analysis, layer, downstream)]
+
+    def trunk(self, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        return self._graph.replay(dict(zip(self._graph.inputs, inputs, strict=True)), self._cut)
+
+    def head(self, cut: Sequence[tf.Tensor], questions: tf.Tensor, mask: tf.Tensor | None) -> list[tf.Tensor]:
+        wanted, logit_weight, output_weight, normalize = tf.unstack(questions, axis=1)
+        batch = shape_of(questions)[0]
+        cut = [tf.identity(tensor) for tensor in cut]
+        outputs, logits = self._forward(dict(zip(self._cut, cut, strict=True)))
+        explained = self._by_position(outputs[self._graph.outputs.index(self._output.tensor)], batch)
+        logits = explained if logits is None else self._by_position(logits, batch)
+
+        if mask is not None and self._output.scoring.dense:
+            mask = tf.reshape(mask, [tf.shape(mask)[0], -1, 1])
+        chosen = self._output.scoring.select(logits, explained, wanted, mask)
+        seeds = [chosen.seed * weight[:, None, None] for weight in (logit_weight, output_weight)]
+        activations = cut[: len(self._layer.tensors)]
+        try:
+            gradients = tf.gradients([logits, explained], activations, seeds)
+        except LookupError as error:
+            raise InvalidArgument(f"{self._refusal}: {cause(error)}") from None
+        if any(gradient is None for gradient in gradients):
+            raise InvalidArgument(f"{self._refusal}: no gradient reaches it.")
+
+        views = [self._grid.view(tensors, batch) for tensors in (activations, gradients)]
+        signed = gradcam(*(tf.reshape(view, [batch, -1, self._grid.channels]) for view in views))
+        maps = tf.reshape(rectify(signed, normalize[:, None]), shape_of(views[0])[:-1])
+        return [maps, tf.stack([chosen.target, chosen.score], axis=1), chosen.ranking, *outputs]
+
+    def _forward(self, feeds: dict[str, tf.Tensor]) -> tuple[list[tf.Tensor], tf.Tensor | None]:
+        """Returns the model's outputs, and the explained one as it would be without its final activation."""
+        graph, activation, tensor = self._graph, self._output.activation, self._output.tensor
+        if activation is None:
+            return graph.replay(feeds, graph.outputs), None
+        tail = graph.descendants([activation.result]) & graph.ancestors([tensor]) & graph.data_nodes
+        arguments = [one for name in sorted(tail) for one in graph.nodes[name].input[1:]]
+        logits, *rest = graph.replay(feeds, [activation.logits, *arguments, *graph.outputs])
+        bypass = dict(zip(arguments, rest, strict=False)) | {activation.result: logits}
+        return rest[len(arguments) :], graph.replay(bypass, [tensor])[0]
+
+    def _by_position(self, output: tf.Tensor, batch: tf.Tensor | int) -> tf.Tensor:
+        """Returns (batch, position, unit)."""
+        rank, class_axis = 1 + len(self._output.shape), 1 + self._output.class_axis
+        if class_axis < rank - 1:
+            output = tf.transpose(output, [*range(class_axis), *range(class_axis + 1, rank), class_axis])
+        return tf.reshape(tf.cast(output, tf.float32), [batch, -1, self._output.scoring.units])
+
+
+def _side_inputs(analysis: Analysis, layer: Layer, downstream: set[str]) -> list[str]:
+    """What the head reads from the trunk beside the layer: skip connections, other inputs, other outputs."""
+    graph = analysis.traced.graph
+    found: dict[str, None] = {}
+    visited = set(layer.tensors)
+    pending = list(reversed(graph.outputs))
+    dependent = graph.descendants(graph.inputs) | set(map(producer, graph.inputs))
+    while pending:
+        if (tensor := pending.pop()) in visited or (name := producer(tensor)) not in dependent:
+            continue
+        visited.add(tensor)
+        # A recurrent layer's list of steps cannot leave a function, so the head makes it again.
+        if name in downstream or analysis.seen.dtypes[tensor] == tf.variant:
+            pending += graph.nodes[name].input
+        else:
+            found[tensor] = None
+    return list(found)
+
+
+def _is_swish(graph: Graph, node: Node) -> bool:
+    """TensorFlow's swish has a custom gradient only to save memory: differentiating its ops gives the same."""
+    product = graph.nodes[producer(node.input[0])]
+    return product.op == "Mul" and any(graph.nodes[producer(one)].op == "Sigmoid" for one in product.input)

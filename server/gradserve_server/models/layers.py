@@ -1,0 +1,126 @@
+"""Lists a model's feature maps, names them, and finds one by name."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass, replace
+
+from gradserve import InvalidArgument
+from gradserve_server.errors import quote, suggest
+from gradserve_server.graph import Graph, producer
+from gradserve_server.models.axes import BATCH, CONVOLUTIONS, PRODUCTS, REDUCTIONS, Layout, Source
+from gradserve_server.models.grids import Grid, grid_of
+from gradserve_server.models.probing import Observation
+from gradserve_server.models.tracing import Call, Traced
+
+RESHAPING_OPS = {"Cast", "EnsureShape", "ExpandDims", "Identity", "Reshape", "Squeeze", "Transpose"}
+# These move, copy or pool values without computing features.
+PASSIVE_OPS = (
+    RESHAPING_OPS
+    | REDUCTIONS
+    | {"AvgPool", "AvgPool3D", "MaxPool", "MaxPool3D", "MaxPoolV2", "MirrorPad", "Pad", "PadV2"}
+    | {"BroadcastTo", "DepthToSpace", "Pack", "ReverseV2", "Slice", "Split", "SplitV", "StridedSlice", "Tile", "Unpack"}
+    | {"ResizeBicubic", "ResizeBilinear", "ResizeNearestNeighbor", "ScaleAndTranslate"}
+)
+_WEIGHTED_OPS = CONVOLUTIONS | PRODUCTS | {"Einsum", "GatherV2", "ResourceGather", "TensorListStack"}
+
+
+@dataclass(frozen=True, eq=False)
+class Layer:
+    name: str
+    path: tuple[str, ...]
+    tensors: tuple[str, ...]
+    """One tensor, or one for each frame."""
+    grid: Grid | None
+    """None if it is not a feature map."""
+    computes: bool
+    """False for pooling, dropout, reshaping, and layers that hold other layers."""
+
+
+class Layers:
+    def __init__(self, traced: Traced, seen: Observation, layouts: dict[str, Layout]) -> None:
+        self._model_name = traced.name
+        self.positions = _position_sources(traced.graph, layouts)
+        """The input axes that features are computed along. An input's other axes are its channels."""
+        self.open_sources = frozenset(
+            (place, axis)
+            for place, spec in enumerate(traced.inputs.values())
+            for axis, size in enumerate(spec.shape[1:])
+            if size is None
+        )
+        layers = []
+        for path, calls in _calls_by_path(traced, seen).items():
+            tensors = tuple(tensor for tensor, _ in calls)
+            if grid := grid_of([layouts[tensor] for tensor in tensors], self.positions, self.open_sources):
+                layers.append(Layer("", path, tensors, grid, calls[0][1]))
+                continue
+            for place, (tensor, computes) in enumerate(calls):
+                grid = grid_of([layouts[tensor]], self.positions, self.open_sources)
+                suffix = f":{place}" if len(calls) > 1 else ""
+                layers.append(Layer(suffix, path, (tensor,), grid, computes))
+
+        uses = Counter(path[-1] for path in {layer.path for layer in layers})
+        order = {name: place for place, name in enumerate(traced.graph.nodes)}
+        self.all = [
+            replace(layer, name=("/".join(layer.path) if uses[layer.path[-1]] > 1 else layer.path[-1]) + layer.name)
+            for layer in sorted(layers, key=lambda layer: order[producer(layer.tensors[-1])])
+        ]
+        self._by_name = {layer.name: layer for layer in self.all}
+
+    def find(self, model: str, name: str) -> Layer:
+        """Takes a listed name, or the end of a layer's path."""
+        if (layer := self._by_name.get(name)) is None:
+            layer = self._search(model, name)
+        if layer.grid is None:
+            raise InvalidArgument(
+                f"Layer {quote(name)} of model {model!r} is not a feature map with more than one position. "
+                "GetModel lists those that are."
+            )
+        return layer
+
+    def _search(self, model: str, name: str) -> Layer:
+        matches = [layer for layer in self.all if any(full.endswith(f"/{name}") for full in self._full_names(layer))]
+        if len(matches) > 1:
+            listed = ", ".join(repr(layer.name) for layer in matches[:12]) + (", ..." if len(matches) > 12 else "")
+            raise InvalidArgument(
+                f"Layer {quote(name)} occurs {len(matches)} times in model {model!r}. Say which: {listed}."
+            )
+        if not matches:
+            closest = suggest(name, (layer.name for layer in self.all if layer.grid))
+            raise InvalidArgument(f"Model {model!r} has no layer {quote(name)}. {closest} GetModel lists them all.")
+        return matches[0]
+
+    def _full_names(self, layer: Layer) -> tuple[str, str]:
+        path = "/".join(("", self._model_name, *layer.path))
+        return path, path + layer.name.rpartition(layer.path[-1])[2]
+
+
+def _position_sources(graph: Graph, layouts: dict[str, Layout]) -> set[Source]:
+    sources = set()
+    for name in graph.data_nodes:
+        if graph.nodes[name].op in _WEIGHTED_OPS and (layout := layouts.get(f"{name}:0")):
+            factors = [factor for axis in layout.axes for factor in axis]
+            factors += [patch for factor in factors for patch in factor.patches]
+            factors += [layout.frame[0]] if layout.frame else []
+            sources |= {factor.source for factor in factors if factor.source not in (None, BATCH)}
+    return {source for source in sources if source}
+
+
+def _calls_by_path(traced: Traced, seen: Observation) -> dict[tuple[str, ...], list[tuple[str, bool]]]:
+    """Each call's output, and whether it computes features. An op outside any plain layer is a layer itself."""
+    graph = traced.graph
+    nodes = [name for name in graph.nodes if name in graph.data_nodes and f"{name}:0" in seen.dtypes]
+    nodes = [name for name in nodes if seen.dtypes[f"{name}:0"].is_floating and f"{name}:0" not in graph.inputs]
+    containers = {call for name in nodes for call in traced.calls[name][:-1]}
+    outputs: dict[tuple[Call, ...], str] = {}
+    computing = set()
+    for name in nodes:
+        chain = traced.calls[name]
+        if graph.nodes[name].op not in PASSIVE_OPS:
+            if not chain or chain[-1] in containers:
+                chain = (*chain, Call(name, name.rpartition("/")[2]))
+            computing.add(chain)
+        for depth in range(len(chain), 0, -1):
+            outputs[chain[:depth]] = f"{name}:0"
+    calls = defaultdict(list)
+    for chain, tensor in outputs.items():
+        calls[tuple(call.name for call in chain)].append((tensor, chain in computing))
+    return calls

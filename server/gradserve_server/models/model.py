@@ -1,0 +1,260 @@
+"""A model in service: analysed, cut at each listed layer, and resident on its device."""
+
+import functools
+import hashlib
+import math
+import os
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from gradserve import Error, InvalidArgument, LayerInfo, ModelInfo, OutputInfo, ResourceExhausted
+from gradserve_server import runtime
+from gradserve_server.engines.race import Choice
+from gradserve_server.engines.runner import Answer, Runner, SampleShapes, Work
+from gradserve_server.errors import LoadError, cause, quote, suggest
+from gradserve_server.models import loading, presets
+from gradserve_server.models.analysis import analyse
+from gradserve_server.models.cutting import cut
+from gradserve_server.models.inputs import Input
+from gradserve_server.models.layers import Layer
+from gradserve_server.models.outputs import Output, read_output
+from gradserve_server.models.stored_code import refuse_host_ops
+from gradserve_server.models.tracing import Traced, trace
+from gradserve_server.settings import Limits, ModelSettings, OutputSettings, Preprocessing
+
+Route = tuple[Output, Layer]
+_UNLISTED_LAYERS_KEPT = 16
+
+
+def open_model(
+    name: str, source: Any, settings: ModelSettings, limits: Limits, folder: Path = Path(), *, warm: bool = True
+) -> "Model":
+    """`source` is a model in memory, or says where to find one. Relative paths start from `folder`."""
+    stored = isinstance(source, str | os.PathLike)
+    try:
+        device = runtime.choose_device(settings.device)
+        # The model itself stays on the host. Only the graph's copy of its weights goes to the device.
+        with tf.device("CPU:0" if stored else None):
+            if stored:
+                loaded = loading.load(os.fspath(source), settings, folder)
+            else:
+                loaded = loading.Loaded(source, preprocessing=presets.carried_preprocessing(source))
+        traced = trace(loaded.model, settings.inputs, device)
+        if stored and not settings.trust_code:
+            refuse_host_ops(traced.graph.nodes.values())
+        model = Model(name, traced, _with_carried(settings, loaded), limits, folder, device)
+        if any(weight.dtype == tf.resource for weight in traced.graph.weights.values()):
+            model.table_owner = loaded.model
+        del loaded
+        if warm:
+            model.warm()
+    except Error as error:
+        origin = f" from {os.fspath(source)!r}" if stored else ""
+        raise LoadError(f"Cannot load model {name!r}{origin}. {error}") from error.__cause__
+    runtime.release_memory()
+    return model
+
+
+def _with_carried(settings: ModelSettings, loaded: loading.Loaded) -> ModelSettings:
+    """A preset's labels and preprocessing fill in whatever the settings leave unsaid."""
+    filled: dict[str, Any] = {"labels": settings.labels or loaded.labels}
+    if carried := loaded.preprocessing:
+        own = settings.preprocessing[0].model_dump(exclude_unset=True) if settings.preprocessing else {}
+        if own.keys() & {"scale", "mean", "std"}:  # These three only make sense together.
+            own = {"scale": 1.0, "mean": 0.0, "std": 1.0} | own
+        filled["preprocessing"] = (carried.model_copy(update=own),)
+    return settings.model_copy(update=filled)
+
+
+class Model:
+    """`compute` serves one caller at a time. Everything else may be called from any thread."""
+
+    def __init__(
+        self, name: str, traced: Traced, settings: ModelSettings, limits: Limits, folder: Path, device: str
+    ) -> None:
+        self.name, self.version, self.settings, self.limits, self.device = name, 1, settings, limits, device
+        self.table_owner: Any = None
+        """Lookup tables live only as long as the object that made them."""
+        self.compiled_shapes = _shapes_to_compile(traced, settings)
+        self.analysis = analyse(traced, self.compiled_shapes[0] if self.compiled_shapes else None)
+        self.inputs = [Input(name, self.analysis, place, limits) for place in range(len(traced.inputs))]
+        for preprocessing in settings.preprocessing:
+            self._input_for(preprocessing).declare(preprocessing)
+        self.outputs = self._read_outputs(folder)
+        self.default_output = next(iter(self.outputs.values()))
+        self.output_bytes = sum(4 * math.prod(self.analysis.seen.shapes[one][1:]) for one in traced.graph.outputs)
+        self.runners = {route: self._new_runner(route) for route in self._listed_routes()}
+        self._unlisted = functools.lru_cache(_UNLISTED_LAYERS_KEPT)(self._new_runner)
+
+        described = [
+            (one.scoring, one.labels, one.default_layer.name, one.default_target) for one in self.outputs.values()
+        ]
+        identity = (traced.graph.digest, described, [one.model_dump() for one in settings.preprocessing])
+        self.fingerprint = hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
+
+    def warm(self) -> None:
+        try:
+            for runner in self.runners.values():
+                for shapes in self.compiled_shapes:
+                    probe = functools.partial(self.analysis.probe, shapes=shapes)
+                    batching = self.analysis.seen.batch > 1 and not self.settings.deterministic
+                    runner.warm(probe, pinned=self.settings.engine, batching=batching)
+                if self.analysis.layers.open_sources:
+                    runner.warm_any_shape(self.analysis.probe)
+        except tf.errors.OpError as error:
+            raise LoadError(f"It does not run on a trial input: {cause(error)}") from error
+
+    def find_output(self, name: str | None) -> Output:
+        if name is None:
+            return self.default_output
+        if name not in self.outputs:
+            raise InvalidArgument(
+                f"Model {self.name!r} has no output {quote(name)} that can be explained. {suggest(name, self.outputs)}"
+            )
+        return self.outputs[name]
+
+    def find_layer(self, output: Output, name: str | None) -> Layer:
+        if name is None:
+            return output.default_layer
+        return output.check_layer(self.name, self.analysis.layers.find(self.name, name))
+
+    def choice_for(self, route: Route, shapes: SampleShapes) -> Choice | None:
+        """The engine that was warmed for such samples. Without one, they run singly on the plain graph."""
+        runner = self.runners.get(route)
+        return runner.choices.get(shapes) if runner else None
+
+    def compute(self, route: Route, works: Sequence[Work]) -> list[Answer | Error]:
+        """A sample that fails gets its error in its place, and costs no other its answer."""
+        runner = self.runners.get(route) or self._unlisted(route)
+        alike = defaultdict(list)
+        for place, work in enumerate(works):
+            alike[work.shapes, None if work.mask is None else work.mask.shape].append(place)
+        answers: dict[int, Answer | Error] = {}
+        for places in alike.values():
+            answers.update(zip(places, self._run(runner, [works[place] for place in places]), strict=True))
+        return [answers[place] for place in range(len(works))]
+
+    @property
+    def info(self) -> ModelInfo:
+        default = self.runners[self.default_output, self.default_output.default_layer]
+        choice = default.choice_for(tuple(self.analysis.sample_shapes))
+        explainable = set().union(*(output.layers for output in self.outputs.values()))
+        warm = {layer for _, layer in self.runners}
+        return ModelInfo(
+            name=self.name,
+            version=self.version,
+            fingerprint=self.fingerprint,
+            engine=choice.engine,
+            device=self.device,
+            inputs=tuple(one.info for one in self.inputs),
+            outputs=tuple(
+                map(self._output_info, self.analysis.traced.output_names, self.analysis.traced.graph.outputs)
+            ),
+            layers=tuple(
+                LayerInfo(layer.name, layer.grid.shape, layer in warm)
+                for layer in self.analysis.layers.all
+                if layer.grid and layer in explainable
+            ),
+            default_layer=self.default_output.default_layer.name,
+            batch_sizes=tuple(choice.executables),
+        )
+
+    def _output_info(self, name: str, tensor: str) -> OutputInfo:
+        if (output := self.outputs.get(name)) is None:
+            return OutputInfo(name, self.analysis.seen.shapes[tensor][1:], "", 0, (), "")
+        scoring = output.scoring
+        return OutputInfo(name, output.shape, scoring.task, scoring.classes, output.labels, output.default_layer.name)
+
+    def _run(self, runner: Runner, works: list[Work]) -> list[Answer | Error]:
+        try:
+            answers = runner.run(works)
+        except (
+            tf.errors.InvalidArgumentError,
+            tf.errors.ResourceExhaustedError,
+            tf.errors.UnimplementedError,
+        ) as error:
+            if len(works) > 1:
+                return [self._run(runner, [work])[0] for work in works]
+            kind = ResourceExhausted if isinstance(error, tf.errors.ResourceExhaustedError) else InvalidArgument
+            shapes = " and ".join(map(str, works[0].shapes))
+            return [kind(f"Model {self.name!r} cannot run on a sample of shape {shapes}: {cause(error)}")]
+        return [self._checked(answer) for answer in answers]
+
+    def _checked(self, answer: Answer) -> Answer | Error:
+        finite = all(one.heatmap.size and math.isfinite(one.score + one.heatmap.max()) for one in answer.maps)
+        if finite and not np.isnan(answer.ranking).any():
+            return answer
+        return InvalidArgument(
+            f"Model {self.name!r} computes NaN, infinity or nothing at all from this sample. Check its scale and size."
+        )
+
+    def _new_runner(self, route: Route) -> Runner:
+        return Runner(cut(self.name, self.analysis, *route, self.device))
+
+    def _listed_routes(self) -> list[Route]:
+        routes = [(output, output.default_layer) for output in self.outputs.values()]
+        for name in self.settings.layers:
+            layer = self.analysis.layers.find(self.name, name)
+            reached = [output for output in self.outputs.values() if layer in output.layers] or [self.default_output]
+            routes += [(output, output.check_layer(self.name, layer)) for output in reached]
+        return list(dict.fromkeys(routes))
+
+    def _input_for(self, preprocessing: Preprocessing) -> Input:
+        names = [one.name for one in self.inputs]
+        if preprocessing.input in names:
+            return self.inputs[names.index(preprocessing.input)]
+        if preprocessing.input:
+            raise LoadError(f"It has no input {preprocessing.input!r}. {suggest(preprocessing.input, names)}")
+        candidates = [one for one in self.inputs if one.is_picture] or self.inputs
+        if len(candidates) > 1:
+            raise LoadError(f"Say which input the preprocessing is for, with `input`. {suggest('', names)}")
+        return candidates[0]
+
+    def _read_outputs(self, folder: Path) -> dict[str, Output]:
+        """Returns those that can be explained, the default first."""
+        names, settings = self.analysis.traced.output_names, self.settings
+        for name in filter(None, [settings.output, *settings.outputs]):
+            if name not in names:
+                raise LoadError(f"It has no output {name!r}. {suggest(name, names)}")
+        outputs: dict[str, Output] = {}
+        for name in sorted(names, key=lambda name: name != settings.output):
+            own = settings.outputs.get(name) or (OutputSettings() if outputs else settings)
+            if output := read_output(self.name, self.analysis, name, own, folder):
+                outputs[name] = output
+            elif name == settings.output or name in settings.outputs:
+                raise LoadError(f"No gradient flows from output {name!r} to a feature map.")
+        if not outputs:
+            raise LoadError(
+                "No output has a gradient to a feature map with more than one position, so there is nothing "
+                "for Grad-CAM to show."
+            )
+        return outputs
+
+
+def _shapes_to_compile(traced: Traced, settings: ModelSettings) -> list[SampleShapes]:
+    """The model's own shapes if they are fixed, else those that its settings name."""
+    own = {name: tuple(spec.shape[1:]) for name, spec in traced.inputs.items()}
+    for preprocessing in settings.preprocessing:
+        for name, shape in own.items():
+            if preprocessing.size and preprocessing.input in (None, name) and shape.count(None) == 2:
+                sizes = iter(preprocessing.size)
+                own[name] = tuple(size or next(sizes) for size in shape)
+    found = [tuple(own.values())] if all(map(all, own.values())) else []
+    for entry in settings.shapes:
+        named = own | (entry if isinstance(entry, dict) else dict.fromkeys(list(own)[:1], entry))
+        if named.keys() != own.keys() or not all(
+            all(shape) and traced.inputs[name].shape[1:].is_compatible_with(shape) for name, shape in named.items()
+        ):
+            wanted = {name: tuple(spec.shape[1:]) for name, spec in traced.inputs.items()}
+            raise LoadError(f"`shapes` lists {entry}, which does not fill in the inputs {wanted}.")
+        found.append(tuple(named.values()))
+    if not found and settings.engine not in (None, "graph"):
+        raise LoadError(
+            f"It takes inputs of any size, so the engine {settings.engine!r} needs `shapes` to compile for."
+        )
+    return list(dict.fromkeys(found))

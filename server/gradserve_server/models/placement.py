@@ -1,0 +1,66 @@
+"""Lays a layer's map over what the caller sent."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from gradserve import Box, Options
+from gradserve.results import Array
+from gradserve_server.cam.resizing import resize, resize_into
+from gradserve_server.models.inputs import Input, Prepared
+from gradserve_server.models.layers import Layer
+
+Span = tuple[float, float]
+
+
+class Placement:
+    def __init__(self, layer: Layer, inputs: Sequence[Input]) -> None:
+        assert layer.grid
+        self._grid = layer.grid
+        sources = layer.grid.sources
+        self.aligned = bool(sources)
+        self._place = sources[0][0] if sources else 0
+        self._axes = inputs[self._place].position_axes
+        self._own_axes = [axis for _, axis in sources]
+
+    def box(self, sample: Sequence[Prepared]) -> Box | None:
+        return sample[self._place].box
+
+    def elements(self, sample: Sequence[Prepared], options: Options) -> int:
+        """About how many values one map will have."""
+        shape = sample[self._place].shape
+        positions = math.prod(shape[axis] for axis in self._axes)
+        channels = math.prod(shape) // positions if options.tile_channels else 1
+        own = math.prod(factor.size for factor in self._grid.positions)
+        return channels * (positions if options.resize else own)
+
+    def place(self, heatmap: Array, sample: Sequence[Prepared], options: Options, max_elements: int | None) -> Array:
+        sent = sample[self._place]
+        tiled = options.tile_channels and self.aligned
+        channels = math.prod(size for axis, size in enumerate(sent.shape) if axis not in self._axes) if tiled else 1
+        if options.resize or channels > 1:  # An axis that the layer has pooled away is covered evenly.
+            sizes = dict(zip(self._own_axes, heatmap.shape, strict=True))
+            heatmap = heatmap.reshape([sizes.get(axis, 1) for axis in self._axes])
+        size = tuple(sent.shape[axis] for axis in self._axes) if options.resize else heatmap.shape
+        if max_elements and (excess := math.prod(size) * channels / max_elements) > 1:
+            size = tuple(max(int(length / excess ** (1 / len(size))), 1) for length in size)
+        heatmap = resize_into(heatmap, size, self._spans(sent)) if options.resize else resize(heatmap, size)
+        if channels == 1:
+            return heatmap
+        others = [axis for axis in range(len(sent.shape)) if axis not in self._axes]
+        return np.tile(
+            np.expand_dims(heatmap, others), [length if axis in others else 1 for axis, length in enumerate(sent.shape)]
+        )
+
+    def _spans(self, sent: Prepared) -> list[Span]:
+        """The part of each axis that the layer covers, after the preprocessing's crop and the model's own."""
+        inner = {factor.source[1]: factor.span for factor in self._grid.positions if factor.source}
+        spans = [inner.get(axis, (0, 1)) for axis in self._axes]
+        if sent.encoded or (box := sent.box) is None:
+            return spans
+        windows = zip(spans, (box.y, box.x), (box.height, box.width), self._axes, strict=True)
+        return [
+            ((start + low * length) / sent.shape[axis], (start + high * length) / sent.shape[axis])
+            for (low, high), start, length, axis in windows
+        ]

@@ -1,0 +1,105 @@
+"""Learns the shape of every tensor in a graph, for one shape of input."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import tensorflow as tf
+
+from gradserve.results import Array
+from gradserve_server.errors import LoadError, cause
+from gradserve_server.graph import Graph, producer
+from gradserve_server.models.tracing import Traced
+
+# Tried in turn for axes of any size. Powers of two survive any number of poolings and upsamplings.
+_OPEN_SIZES = (2048, 512, 256, 128, 64, 32, 16, 8)
+_MAX_ELEMENTS = 2**18
+_TAKE_AXIS_ARGUMENTS = {
+    "ConcatV2",
+    "Max",
+    "Mean",
+    "Min",
+    "Prod",
+    "ReverseV2",
+    "Slice",
+    "StridedSlice",
+    "Sum",
+    "Transpose",
+}
+
+
+@dataclass(frozen=True)
+class Observation:
+    batch: int
+    shapes: dict[str, tuple[int, ...]]
+    dtypes: dict[str, tf.DType]
+    values: dict[str, Array]
+    """The integer arguments that say which axes an op works on."""
+
+
+def observe(traced: Traced, declared: Sequence[tuple[int, ...]] | None) -> Observation:
+    """Uses a batch of two where the model allows, so that the batch axis can be followed."""
+    specs = list(traced.inputs.values())
+    failure: Exception | None = None
+    for shapes in [declared] if declared else _plausible_shapes(specs):
+        for batch in (1,) if specs[0].shape[0] == 1 else (2, 1):
+            inputs = [
+                np.ones((batch, *shape), spec.dtype.as_numpy_dtype) for spec, shape in zip(specs, shapes, strict=True)
+            ]
+            try:
+                seen = _observe(traced.graph, inputs)
+            except (ValueError, tf.errors.OpError) as error:
+                failure = failure or error
+                continue
+            if all(seen.shapes[output][:1] == (batch,) for output in traced.graph.outputs):
+                return seen
+    if failure is None:
+        raise LoadError("One of its outputs has no batch axis.")
+    raise LoadError(
+        f"It does not run on a trial input: {cause(failure)} If it needs certain sizes, list them in `shapes`."
+    )
+
+
+def _plausible_shapes(specs: list[tf.TensorSpec]) -> list[tuple[tuple[int, ...], ...]]:
+    filled = [tuple(tuple(size or guess for size in spec.shape[1:]) for spec in specs) for guess in _OPEN_SIZES]
+    small = [shapes for shapes in filled if max(map(np.prod, shapes)) <= _MAX_ELEMENTS]
+    return list(dict.fromkeys(small or filled[-1:]))
+
+
+def _observe(graph: Graph, inputs: list[Array]) -> Observation:
+    dependent = graph.descendants(graph.inputs)
+    tensors = [*graph.inputs, *graph.outputs, *(name for name in graph.consumers if producer(name) in dependent)]
+    joins = [node for name, node in graph.nodes.items() if name in graph.data_nodes and node.op == "ConcatV2"]
+    tensors += [tensor for node in joins for tensor in node.input]  # Class tokens are among these.
+    arguments = [
+        tensor
+        for name, node in graph.nodes.items()
+        if name in graph.data_nodes and node.op in _TAKE_AXIS_ARGUMENTS
+        for tensor in (node.input[-1:] if node.op == "ConcatV2" else node.input[1:])
+    ]
+    seen = Observation(len(inputs[0]), {}, {}, {})
+
+    def not_known_statically(*feeds: tf.Tensor) -> tuple[dict[str, tf.Tensor], dict[str, tf.Tensor]]:
+        found = graph.replay(dict(zip(graph.inputs, feeds, strict=True)), [*tensors, *arguments])
+        shapes, values = {}, {}
+        for name, tensor in zip(tensors, found, strict=False):
+            seen.dtypes[name] = tensor.dtype
+            if tensor.dtype in (tf.variant, tf.resource):
+                seen.shapes[name] = ()
+            elif tensor.shape.is_fully_defined():
+                seen.shapes[name] = tuple(tensor.shape)
+            else:
+                shapes[name] = tf.shape(tensor)
+        for name, tensor in zip(arguments, found[len(tensors) :], strict=True):
+            if (value := tf.get_static_value(tensor)) is None:
+                values[name] = tensor
+            else:
+                seen.values[name] = value
+        return shapes, values
+
+    function = tf.function(not_known_statically, autograph=False).get_concrete_function(*inputs)
+    if function.outputs:
+        shapes, values = function(*map(tf.constant, inputs))
+        seen.shapes.update({name: tuple(shape.numpy().tolist()) for name, shape in shapes.items()})
+        seen.values.update({name: value.numpy() for name, value in values.items()})
+    return seen

@@ -1,0 +1,68 @@
+"""The server's side of the protocol: reads requests and writes replies."""
+
+from collections.abc import Sequence
+
+from gradserve import InvalidArgument, ModelInfo, Result, wire
+from gradserve.results import Shape
+from gradserve.samples import Entry
+from gradserve.v1 import explain_pb2 as pb
+
+
+def read_entries(request: pb.ExplainRequest) -> list[Entry]:
+    entries: list[Entry] = []
+    for place, entry in enumerate(request.inputs):
+        content = entry.WhichOneof("content")
+        if content is None:
+            raise InvalidArgument(f"Input {place} of the request holds neither a tensor nor an image.")
+        entries.append((entry.name, entry.image if content == "image" else wire.read_tensor(entry.tensor)))
+    return entries
+
+
+def write_response(results: Sequence[Result], response: pb.ExplainResponse) -> None:
+    first = results[0]
+    response.request_id, response.model, response.model_version = (first.request_id, first.model, first.model_version)
+    response.fingerprint, response.engine = first.fingerprint, first.engine
+    wire.write_options(first.options, response.options)
+    for result in results:
+        explanation = response.explanations.add(predicted=result.predicted, predicted_label=result.predicted_label)
+        for one in result.maps:
+            message = explanation.maps.add(target=one.target, label=one.label, score=one.score, blank=one.blank)
+            wire.write_tensor(one.heatmap, message.heatmap)
+        for name, value in result.named_outputs.items():
+            output = explanation.outputs.add(name=name)
+            if value is not None:
+                wire.write_tensor(value, output.tensor)
+        if result.box:
+            explanation.box.CopyFrom(pb.Box(**result.box._asdict()))
+
+
+def model_info(info: ModelInfo) -> pb.ModelInfo:
+    return pb.ModelInfo(
+        name=info.name,
+        version=info.version,
+        fingerprint=info.fingerprint,
+        engine=info.engine,
+        device=info.device,
+        inputs=[
+            pb.InputInfo(name=one.name, dtype=one.dtype, shape=_sizes(one.shape), accepts_images=one.accepts_images)
+            for one in info.inputs
+        ],
+        outputs=[
+            pb.OutputInfo(
+                name=one.name,
+                shape=_sizes(one.shape),
+                task=one.task,
+                classes=one.classes,
+                labels=one.labels,
+                default_layer=one.default_layer,
+            )
+            for one in info.outputs
+        ],
+        layers=[pb.LayerInfo(name=one.name, shape=_sizes(one.shape), warm=one.warm) for one in info.layers],
+        default_layer=info.default_layer,
+        batch_sizes=info.batch_sizes,
+    )
+
+
+def _sizes(shape: Shape) -> list[int]:
+    return [-1 if size is None else size for size in shape]

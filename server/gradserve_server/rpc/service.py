@@ -1,0 +1,141 @@
+"""The four calls of ExplainService."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import AsyncIterator
+from typing import Any
+
+import grpc
+from grpc import StatusCode
+
+from gradserve import Error
+from gradserve.v1 import explain_pb2 as pb
+from gradserve_server import metrics
+from gradserve_server.rpc import messages
+from gradserve_server.rpc.exchange import Exchange, count_call
+from gradserve_server.scheduling.registry import Registry
+
+NAME = pb.DESCRIPTOR.services_by_name["ExplainService"].full_name
+# A stream is not read while this much of it is unanswered, which is what slows a fast sender.
+_WINDOW_MESSAGES = 64
+_WINDOW_BYTES = 32 * 2**20
+
+Context = grpc.aio.ServicerContext[Any, Any]
+
+
+class Service:
+    def __init__(self, registry: Registry) -> None:
+        self._registry = registry
+        self._stream_readers: set[asyncio.Task[None]] = set()
+
+    def handlers(self) -> dict[str, "grpc.RpcMethodHandler[Any, Any]"]:
+        """The two Explain calls parse for themselves: gRPC would end a stream at a message it cannot parse."""
+        return {
+            "Explain": grpc.unary_unary_rpc_method_handler(self._explain),
+            "ExplainStream": grpc.stream_stream_rpc_method_handler(self._explain_stream),
+            "ListModels": grpc.unary_unary_rpc_method_handler(
+                self._list_models, pb.ListModelsRequest.FromString, pb.ListModelsResponse.SerializeToString
+            ),
+            "GetModel": grpc.unary_unary_rpc_method_handler(
+                self._get_model, pb.GetModelRequest.FromString, pb.GetModelResponse.SerializeToString
+            ),
+        }
+
+    def drain_streams(self) -> None:
+        """Each stream answers what it has accepted, then ends with UNAVAILABLE."""
+        for reader in self._stream_readers:
+            reader.cancel()
+
+    async def _explain(self, content: bytes, context: Context) -> bytes:
+        exchange = Exchange(self._registry, streamed=False)
+        try:
+            await exchange.start(content)
+            reply = await exchange.finish()
+        except asyncio.CancelledError:
+            exchange.abandon(_why_cancelled(context))
+            raise
+        if exchange.error:
+            await context.abort(exchange.error.code, str(exchange.error))
+        return reply
+
+    async def _explain_stream(self, requests: AsyncIterator[bytes], context: Context) -> None:
+        window = _Window()
+        reader = asyncio.create_task(self._read_stream(requests, window))
+        self._stream_readers.add(reader)
+        reader.add_done_callback(lambda _: window.close())
+        try:
+            while exchange := await window.oldest():
+                await context.write(await exchange.finish())
+                window.remove_oldest()
+        finally:
+            self._stream_readers.discard(reader)
+            reader.cancel()
+            for exchange in window.exchanges:
+                exchange.abandon(_why_cancelled(context))
+        if reader.cancelled():
+            await context.abort(StatusCode.UNAVAILABLE, "The server is shutting down. Send again what is unanswered.")
+        reader.result()
+
+    async def _read_stream(self, requests: AsyncIterator[bytes], window: "_Window") -> None:
+        async for content in requests:
+            exchange = Exchange(self._registry, streamed=True)
+            await exchange.start(content)
+            await window.add(exchange)
+
+    async def _list_models(self, request: pb.ListModelsRequest, context: Context) -> pb.ListModelsResponse:
+        started = time.perf_counter()
+        reply = pb.ListModelsResponse(models=[messages.model_info(model.info) for model in self._registry.ready])
+        count_call("", "ListModels", StatusCode.OK, started)
+        return reply
+
+    async def _get_model(self, request: pb.GetModelRequest, context: Context) -> pb.GetModelResponse:
+        started, name = time.perf_counter(), metrics.UNKNOWN_MODEL
+        try:
+            name = self._registry.known_name(request.model)
+            info = self._registry.find(name, request.version).model.info
+        except Error as error:
+            count_call(name, "GetModel", error.code, started)
+            await context.abort(error.code, str(error))
+        count_call(name, "GetModel", StatusCode.OK, started)
+        return pb.GetModelResponse(model=messages.model_info(info))
+
+
+class _Window:
+    """A stream's unanswered requests, in order, between its one reader and its one writer."""
+
+    def __init__(self) -> None:
+        self.exchanges: deque[Exchange] = deque()
+        self._bytes = 0
+        self._closed = False
+        self._added, self._removed = asyncio.Event(), asyncio.Event()
+
+    async def add(self, exchange: Exchange) -> None:
+        """Returns when there is room for another."""
+        self.exchanges.append(exchange)
+        self._bytes += exchange.held_bytes
+        self._added.set()
+        while len(self.exchanges) >= _WINDOW_MESSAGES or self._bytes >= _WINDOW_BYTES:
+            self._removed.clear()
+            await self._removed.wait()
+
+    async def oldest(self) -> Exchange | None:
+        """None once the window is closed and empty."""
+        while not (self.exchanges or self._closed):
+            self._added.clear()
+            await self._added.wait()
+        return self.exchanges[0] if self.exchanges else None
+
+    def remove_oldest(self) -> None:
+        self._bytes -= self.exchanges.popleft().held_bytes
+        self._removed.set()
+
+    def close(self) -> None:
+        self._closed = True
+        self._added.set()
+
+
+def _why_cancelled(context: Context) -> StatusCode:
+    # The caller's clock fires a little before ours.
+    remaining = context.time_remaining()
+    return StatusCode.DEADLINE_EXCEEDED if remaining is not None and remaining < 0.01 else StatusCode.CANCELLED

@@ -1,0 +1,31 @@
+"""Process-wide TensorFlow settings, and memory."""
+
+import contextlib
+import ctypes
+import gc
+import sys
+
+import tensorflow as tf
+
+from gradserve_server.errors import LoadError, suggest
+
+
+def choose_device(wanted: str | None) -> str:
+    """Returns `wanted`, else the first GPU, else the CPU, with TensorFlow set up for exact float32."""
+    tf.config.experimental.enable_tensor_float_32_execution(False)
+    for gpu in tf.config.list_physical_devices("GPU"):
+        with contextlib.suppress(RuntimeError, ValueError):  # The caller's program has set the GPU up already.
+            tf.config.experimental.set_memory_growth(gpu, True)
+    devices = [device.name.removeprefix("/device:") for device in tf.config.list_logical_devices()]
+    if wanted is None:
+        return "GPU:0" if "GPU:0" in devices else "CPU:0"
+    if wanted.upper() not in devices:
+        raise LoadError(f"TensorFlow sees no device {wanted!r}. {suggest(wanted, devices)}")
+    return wanted.upper()
+
+
+def release_memory() -> None:
+    """Hands freed memory back to the system, which glibc does not do unasked."""
+    gc.collect()
+    if sys.platform == "linux":
+        ctypes.CDLL(None).malloc_trim(0)

@@ -1,0 +1,1 @@
+"""Decides when, and with which others, a request runs."""

@@ -1,0 +1,160 @@
+"""The settings file, and the keywords that `Explainer` shares with it."""
+
+import re
+import reprlib
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+import pydantic
+from pydantic import Field, PositiveInt, StrictInt
+
+from gradserve_server.errors import LoadError, quote, suggest
+
+_MODEL_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,127}")
+_TYPE_NAME = re.compile(r"\[|^(str|int|float)$")
+PerChannel = pydantic.FiniteFloat | Annotated[tuple[pydantic.FiniteFloat, ...], Field(min_length=1)]
+
+_IMAGENET_MODES: dict[str, dict[str, Any]] = {
+    "caffe": {"channel_order": "bgr", "mean": (103.939, 116.779, 123.68)},
+    "tf": {"scale": 1 / 127.5, "mean": 1.0},
+    "torch": {"scale": 1 / 255, "mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)},
+}
+
+
+class _Table(pydantic.BaseModel, frozen=True):
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, table: Any) -> Any:
+        for key in table if isinstance(table, Mapping) else ():
+            if key not in cls.model_fields:
+                raise ValueError(f"unknown key {quote(str(key))}. {suggest(str(key), cls.model_fields)}")
+        return table
+
+
+class Preprocessing(_Table, frozen=True):
+    """Crop, resize, reorder the channels, then `(x * scale - mean) / std`."""
+
+    input: str | None = None
+    mode: Literal["caffe", "tf", "torch"] | None = None
+    size: tuple[PositiveInt, PositiveInt] | None = None
+    crop: Annotated[float, Field(ge=0, le=1)] = 0
+    interpolation: Literal["bilinear", "bicubic", "nearest", "area"] = "bilinear"
+    antialias: bool = False
+    channel_order: Literal["rgb", "bgr"] = "rgb"
+    scale: PerChannel = 1.0
+    mean: PerChannel = 0.0
+    std: PerChannel = 1.0
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _expand_mode(cls, table: Any) -> Any:
+        if not isinstance(table, Mapping) or str(table.get("mode")) not in _IMAGENET_MODES:
+            return table
+        if clash := sorted({"channel_order", "scale", "mean", "std"} & table.keys()):
+            raise ValueError(f"mode {table['mode']!r} already decides {clash[0]!r}. Remove one of them.")
+        return {**table, **_IMAGENET_MODES[table["mode"]]}
+
+    @pydantic.field_validator("scale", "std")
+    @classmethod
+    def _refuse_zero(cls, value: PerChannel) -> PerChannel:
+        if 0 in (value if isinstance(value, tuple) else (value,)):
+            raise ValueError("cannot be 0.")
+        return value
+
+
+class InputSettings(_Table, frozen=True):
+    """For a subclassed model, which does not record what it takes. -1 is an axis of any size."""
+
+    shape: tuple[Annotated[int, Field(ge=-1)] | None, ...]
+    dtype: Literal["float32", "float64", "int32", "int64", "uint8", "bool"] = "float32"
+
+
+class OutputSettings(_Table, frozen=True):
+    labels: tuple[str, ...] | str | Path | None = None
+    layer: str | None = None
+    task: Literal["classification", "multilabel", "binary", "regression", "segmentation"] | None = None
+    threshold: Annotated[float, Field(gt=0, lt=1)] = 0.5
+    default_target: StrictInt | str | None = None
+
+
+class ModelSettings(OutputSettings, frozen=True):
+    """The keys inherited from `OutputSettings` describe the default output."""
+
+    source: str | Path | None = None
+    output: str | None = None
+    outputs: dict[str, OutputSettings] = {}
+    inputs: dict[str, InputSettings] = {}
+    layers: tuple[str, ...] = ()
+    shapes: Annotated[
+        tuple[tuple[PositiveInt, ...] | dict[str, tuple[PositiveInt, ...]], ...], Field(max_length=16)
+    ] = ()
+    preprocessing: tuple[Preprocessing, ...] = ()
+    engine: Literal["litert", "xla", "graph"] | None = None
+    device: str | None = None
+    deterministic: bool = False
+    custom_objects: dict[str, Any] = {}
+    trust_code: pydantic.StrictBool = False
+
+    @pydantic.field_validator("preprocessing", mode="before")
+    @classmethod
+    def _as_tables(cls, value: Any) -> Any:
+        tables = value if isinstance(value, list | tuple) else [] if value is None else [value]
+        return [{"mode": table} if isinstance(table, str) else table for table in tables]
+
+
+class Limits(_Table, frozen=True):
+    message_bytes: Annotated[int, Field(gt=0, lt=2**31)] = 256 * 2**20
+    reply_bytes: Annotated[int, Field(gt=0, lt=2**31)] = 512 * 2**20
+    batch: PositiveInt = 1024
+    pixels: PositiveInt = 2**27
+    open_positions: PositiveInt = 2**22
+    queue_requests: PositiveInt = 1024
+    queue_bytes: PositiveInt = 2**30
+
+
+class Settings(_Table, frozen=True):
+    models: dict[str, ModelSettings] = {}
+    limits: Limits = Limits()
+
+    @pydantic.model_validator(mode="after")
+    def _check_models(self) -> Self:
+        for name, model in self.models.items():
+            if not _MODEL_NAME.fullmatch(name):
+                raise ValueError(f"{quote(name)} cannot name a model. Use letters, digits, '_', '.' and '-'.")
+            if model.source is None:
+                raise ValueError(f"models.{name} has no source.")
+        return self
+
+
+_T = TypeVar("_T", bound=_Table)
+
+
+def validate(kind: type[_T], table: Mapping[str, Any]) -> _T:
+    try:
+        return kind.model_validate(table)
+    except pydantic.ValidationError as failure:
+        error = failure.errors()[0]
+        # Pydantic's locations also name the branches of unions, which are not keys.
+        key = ".".join(part for part in error["loc"] if isinstance(part, str) and not _TYPE_NAME.search(part))
+        reason = error["msg"].removeprefix("Value error, ")
+        if error["type"] not in ("value_error", "missing"):
+            reason += f", but got {reprlib.repr(error['input'])}."
+        raise LoadError(f"Setting {key}: {reason}" if key else f"Settings: {reason}") from None
+
+
+def read_table(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(read_text(path))
+    except tomllib.TOMLDecodeError as error:
+        raise LoadError(f"{str(path)!r} is not valid TOML: {error}.") from None
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise LoadError(f"Cannot read {str(path)!r}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise LoadError(f"{str(path)!r} is not UTF-8 text. Save it as UTF-8.") from None
