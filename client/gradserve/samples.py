@@ -38,9 +38,9 @@ def batch_entries(batch: Batch) -> tuple[list[Entry], int]:
     entries: list[Entry] = []
     count = 0
     for name, column in batch.items() if isinstance(batch, Mapping) else [("", batch)]:
-        if hasattr(column, "__array__") and np.ndim(column := as_array(column)):
-            entries.append((str(name), column))
-            count = len(column)
+        if hasattr(column, "__array__") and (array := as_array(column)).ndim:
+            entries.append((str(name), array))
+            count = len(array)
         elif isinstance(column, Iterable) and not isinstance(column, bytes | bytearray | str | np.ndarray):
             samples: list[Any] = list(column)
             entries += [(inner or str(name), data) for one in samples for inner, data in sample_entries(one)]

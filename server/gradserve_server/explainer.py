@@ -7,6 +7,7 @@ from typing import Any, Unpack
 from gradserve import ModelInfo, Options, Result
 from gradserve.options import OptionKeywords
 from gradserve.samples import Batch, Entry, Sample, batch_entries, sample_entries
+from gradserve_server.engines import conversion
 from gradserve_server.models.jobs import Job
 from gradserve_server.models.model import open_model
 from gradserve_server.settings import Limits, ModelSettings, validate
@@ -20,7 +21,10 @@ class Explainer:
     """
 
     def __init__(self, model_or_source: Any, *, name: str = "model", **settings: Any) -> None:
-        self._model = open_model(name, model_or_source, validate(ModelSettings, settings), Limits())
+        try:
+            self._model = open_model(name, model_or_source, validate(ModelSettings, settings), Limits())
+        finally:
+            conversion.stop(wait=True)
         self._lock = threading.Lock()
 
     @property

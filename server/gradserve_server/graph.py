@@ -13,14 +13,18 @@ from tensorflow.core.framework.node_def_pb2 import NodeDef
 Node: TypeAlias = NodeDef
 Library = dict[str, Any]
 """FunctionDefs by name: the bodies of loops and conditionals."""
-Override = Callable[[Node, list[tf.Tensor]], tf.Tensor | None]
-"""Builds a node's output from other ops, or returns None to keep the node."""
+Builder = Callable[[Node, list[tf.Tensor]], Sequence[tf.Tensor]]
+"""Adds ops that compute a node's outputs from its operands."""
 
 _READS_ONLY_SHAPE = {"Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike"}
 
 
 def producer(tensor: str) -> str:
     return tensor.rpartition(":")[0]
+
+
+def copy_op(node: Node, operands: list[tf.Tensor]) -> Sequence[tf.Tensor]:
+    return tf.compat.v1.get_default_graph().create_op(node.op, operands, attrs=dict(node.attr)).outputs
 
 
 def functions_called(nodes: Iterable[Node], library: Library) -> Library:
@@ -82,25 +86,21 @@ class Graph:
         return found
 
     def replay(
-        self, feeds: Mapping[str, tf.Tensor], fetches: Sequence[str], overrides: Mapping[str, Override] | None = None
+        self, feeds: Mapping[str, tf.Tensor], fetches: Sequence[str], build: Builder = copy_op
     ) -> list[tf.Tensor]:
         """Adds the ops between `feeds` and `fetches` to the function being traced."""
-        target = tf.compat.v1.get_default_graph()
         needed = self.ancestors(fetches, stop=feeds)
         nodes = [node for name, node in self.nodes.items() if name in needed]
         if functions := functions_called(nodes, self.library):
             tf.graph_util.import_graph_def(tf.compat.v1.GraphDef(library={"function": functions.values()}))
         values = dict(feeds)
         for node in nodes:
-            operands = [values[tensor] for tensor in node.input]
-            override = overrides.get(node.op) if overrides else None
+            results: Sequence[tf.Tensor]
             if node.name in self.weights:
                 weight = self.weights[node.name]
                 results = [tf.identity(_watched_handle(weight) if isinstance(weight, tf.Variable) else weight)]
-            elif override and (replacement := override(node, operands)) is not None:
-                results = [replacement]
             else:
-                results = target.create_op(node.op, operands, attrs=dict(node.attr)).outputs
+                results = build(node, [values[tensor] for tensor in node.input])
             for index, result in enumerate(results):
                 values.setdefault(f"{node.name}:{index}", result)
         return [values[tensor] for tensor in fetches]
@@ -120,7 +120,7 @@ class Graph:
                         digest.update(key.encode() + value.SerializeToString(deterministic=True))
         for name in self.nodes:
             if name in self.weights and self.weights[name].dtype != tf.resource:
-                digest.update(np.ascontiguousarray(self.weights[name]))
+                digest.update(np.ascontiguousarray(self.weights[name]).data)
         return digest.hexdigest()
 
 

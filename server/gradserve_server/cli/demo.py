@@ -1,14 +1,8 @@
 """`gradserve demo`: a real server in a child process, and a real call to it."""
 
 import argparse
-import os
 import statistics
-import subprocess
-import sys
-import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from importlib.resources import files
 from pathlib import Path
 
@@ -17,7 +11,7 @@ import huggingface_hub
 import numpy as np
 
 from gradserve import Client, Result
-from gradserve_server.cli.serve import READY
+from gradserve_server.cli.child import ChildServer
 from gradserve_server.errors import LoadError, cause
 
 _MODEL = "timm/resnet50.a1_in1k"
@@ -33,7 +27,8 @@ def run(arguments: argparse.Namespace) -> None:
         "Starting a server with ResNet-50. The first start builds its engines, which takes about a minute.", flush=True
     )
     seconds = []
-    with _server() as address, Client(address) as client:
+    child = ChildServer(f"resnet=hf://{_MODEL}", environment={"HF_HUB_OFFLINE": "1"})
+    with child, Client(child.address) as client:
         device = client.get_model("resnet").device
         for _ in range(_TIMED_CALLS):
             start = time.perf_counter()
@@ -63,25 +58,6 @@ def _download() -> None:
                 f"The demo could not download {_MODEL} (100 MB) from Hugging Face. It needs the network once, "
                 f"and works offline after that. ({cause(error)})"
             ) from None
-
-
-@contextmanager
-def _server() -> Iterator[str]:
-    command = [sys.executable, "-m", "gradserve_server", "serve", f"resnet=hf://{_MODEL}"]
-    command += ["--listen", "127.0.0.1:0", "--metrics-listen", "127.0.0.1:0"]
-    environment = os.environ | {"HF_HUB_OFFLINE": "1"}
-    with (
-        tempfile.TemporaryFile("w+") as log,
-        subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True, env=environment) as server,
-    ):
-        try:
-            ready = next((line for line in server.stdout or () if line.startswith(READY)), None)
-            if ready is None:
-                log.seek(0)
-                raise LoadError(f"The demo's server did not start:\n{log.read()}")
-            yield ready.removeprefix(READY).split()[0]
-        finally:
-            server.terminate()
 
 
 def _overlay(photo: bytes, result: Result) -> bytes:

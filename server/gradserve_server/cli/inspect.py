@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from gradserve import ModelInfo
 from gradserve_server.cli.sources import read_settings
-from gradserve_server.engines import race
+from gradserve_server.engines import conversion, race
 from gradserve_server.models.inputs import show
 from gradserve_server.models.model import Model, open_model
 
@@ -80,6 +80,7 @@ def _print_engines(model: Model) -> None:
     _print_table(f"\nEngines on {model.device}", rows)
     del trials
     model.warm()
+    conversion.stop()
     print(f"Serving would use {model.info.engine}, with the batch sizes {list(model.info.batch_sizes)}.")
 
 

@@ -3,20 +3,23 @@
 The converter holds the GIL for seconds, takes gigabytes, prints freely and can crash.
 """
 
+import contextlib
 import dataclasses
 import os
 import threading
+from concurrent.futures import BrokenExecutor
 
 import loky
 import tensorflow as tf
+from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 
-from gradserve_server.engines.lowering import OVERRIDES
+from gradserve_server.engines.lowering import lowering
 from gradserve_server.errors import cause
 from gradserve_server.graph import Graph
 
 _TIMEOUT_SECONDS = 900
-_IDLE_SECONDS = 10
 _lock = threading.Lock()
+_children: list[loky.ProcessPoolExecutor] = []
 
 
 class Unconvertible(Exception):
@@ -24,29 +27,33 @@ class Unconvertible(Exception):
 
 
 def convert(graph: Graph, signature: list[tf.TensorSpec]) -> bytes:
-    """Returns a model with one signature, whose tensors are named "in0", "in1"... and "out0", "out1"..."""
+    """Returns a LiteRT model with the same inputs and outputs, in the same order."""
     if any(weight.dtype == tf.resource for weight in graph.weights.values()):
         raise Unconvertible("it has a lookup table")
     variables = [name for name, weight in graph.weights.items() if isinstance(weight, tf.Variable)]
     arrays = {name: weight.numpy() for name, weight in graph.weights.items()}
     with _lock:
-        child = _child()
         try:
-            job = child.submit(_convert_here, dataclasses.replace(graph, weights=arrays), variables, signature)
+            job = _child().submit(_convert_here, dataclasses.replace(graph, weights=arrays), variables, signature)
             return job.result(_TIMEOUT_SECONDS)
-        except (TimeoutError, KeyboardInterrupt):
-            child.shutdown(wait=False, kill_workers=True)
+        except (BrokenExecutor, TimeoutError, KeyboardInterrupt):
+            stop()
             raise
 
 
+def stop(*, wait: bool = False) -> None:
+    """Ends the child, so that it holds no memory while models are served. `wait` lets a conversion finish."""
+    with _lock if wait else contextlib.nullcontext():
+        while _children:
+            _children.pop().shutdown(kill_workers=True)
+
+
 def _child() -> loky.ProcessPoolExecutor:
-    """One child, kept for a while, since a model needs several conversions and TensorFlow is slow to import."""
-    return loky.get_reusable_executor(
-        max_workers=1,
-        timeout=_IDLE_SECONDS,
-        initializer=_silence,
-        env={"CUDA_VISIBLE_DEVICES": "", "TF_CPP_MIN_LOG_LEVEL": "3", "TF_ENABLE_ONEDNN_OPTS": "0"},
-    )
+    """Kept between conversions, since a model needs several and TensorFlow is slow to import."""
+    if not _children:
+        environment = {"CUDA_VISIBLE_DEVICES": "", "TF_CPP_MIN_LOG_LEVEL": "3", "TF_ENABLE_ONEDNN_OPTS": "0"}
+        _children.append(loky.ProcessPoolExecutor(1, initializer=_silence, env=environment))
+    return _children[0]
 
 
 def _silence() -> None:
@@ -56,18 +63,18 @@ def _silence() -> None:
 
 
 def _convert_here(graph: Graph, variables: list[str], signature: list[tf.TensorSpec]) -> bytes:
-    module = tf.Module()
-    module.weights = [tf.Variable(graph.weights[name]) for name in variables]
-    graph.weights.update(zip(variables, module.weights, strict=True))
+    graph.weights.update({name: tf.Variable(graph.weights[name]) for name in variables})
 
-    def run(*inputs: tf.Tensor) -> dict[str, tf.Tensor]:
-        outputs = graph.replay(dict(zip(graph.inputs, inputs, strict=True)), graph.outputs, OVERRIDES)
-        return {f"out{index}": output for index, output in enumerate(outputs)}
+    def run(*inputs: tf.Tensor) -> list[tf.Tensor]:
+        return graph.replay(dict(zip(graph.inputs, inputs, strict=True)), graph.outputs, lowering(graph))
 
-    named = [tf.TensorSpec(spec.shape, spec.dtype, f"in{index}") for index, spec in enumerate(signature)]
     try:
-        function = tf.function(run, autograph=False).get_concrete_function(*named)
-        return tf.lite.TFLiteConverter.from_concrete_functions([function], module).convert()
+        function = tf.function(run, autograph=False).get_concrete_function(*signature)
+        if variables:
+            function = convert_variables_to_constants_v2(function, lower_control_flow=False)
+        # Given a function instead of a GraphDef, the converter takes three times as long and twice the memory.
+        converter = tf.compat.v1.lite.TFLiteConverter(function.graph.as_graph_def(), function.inputs, function.outputs)
+        return converter.convert()
     except (MemoryError, OSError):
         raise
     except Exception as error:

@@ -28,10 +28,8 @@ class _Model:
     def __init__(self, content: bytes, threads: int) -> None:
         self._interpreter = Interpreter(model_content=content, num_threads=threads)
         self._interpreter.allocate_tensors()
-        signature = self._interpreter.get_signature_runner()
-        inputs, outputs = signature.get_input_details(), signature.get_output_details()
-        self._inputs = [inputs[f"in{place}"]["index"] for place in range(len(inputs))]
-        self.outputs = [outputs[f"out{place}"]["index"] for place in range(len(outputs))]
+        self._inputs = [details["index"] for details in self._interpreter.get_input_details()]
+        self.outputs = [details["index"] for details in self._interpreter.get_output_details()]
 
     def run(self, arguments: list[Array], outputs: list[int]) -> list[Array]:
         for index, argument in zip(self._inputs, arguments, strict=True):
@@ -64,7 +62,7 @@ class TrunkOnly:
 def build(program: Program, plain: PlainGraph, probe: list[Array]) -> Executable:
     """Builds for the shapes of `probe`, batch axis included."""
     signature = program.signature([array.shape for array in probe])
-    with contextlib.suppress(Unconvertible, RuntimeError):
+    with contextlib.suppress(Unconvertible, RuntimeError, ValueError):
         content = _converted(program, "whole", lambda *inputs: tf.nest.flatten(program.whole(*inputs)), signature)
         whole = _fastest(lambda threads: Whole(_Model(content, threads), program.answer_count), probe)
         if _head_agrees(whole, plain, probe):

@@ -146,7 +146,8 @@ class Input:
         if open_positions > self._limits.open_positions:
             raise ResourceExhausted(
                 f"{self._subject} got a sample of shape {sample.shape}, past the limit of "
-                f"{self._limits.open_positions} positions (limits.open_positions). Send less, or set preprocessing.size."
+                f"{self._limits.open_positions} positions (limits.open_positions). "
+                "Send less, or set preprocessing.size."
             )
         with np.errstate(over="ignore", invalid="ignore"):
             array = np.asarray(sample, self.dtype, order="C")

@@ -175,5 +175,5 @@ class Job:
             )
         if self.input_bytes > limits.queue_bytes:
             raise ResourceExhausted(
-                f"Once decoded, the batch is past the limit of {limits.queue_bytes} bytes (limits.queue_bytes). Split it."
+                f"The decoded batch is past the limit of {limits.queue_bytes} bytes (limits.queue_bytes). Split it."
             )

@@ -14,6 +14,7 @@ import prometheus_client
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from gradserve_server.engines import conversion
 from gradserve_server.errors import LoadError
 from gradserve_server.models.model import Model, open_model
 from gradserve_server.rpc import service
@@ -51,6 +52,7 @@ async def serve(
         for name in settings.models:
             registry.add(await _load(name, settings, folder))
             await checks.set(name, _SERVING)
+        conversion.stop()
         gc.freeze()  # A full collection of TensorFlow's objects would stall requests for a tenth of a second.
         for name in ("", service.NAME):
             await checks.set(name, _SERVING)
@@ -68,6 +70,7 @@ async def serve(
         await checks.enter_graceful_shutdown()
         explain.drain_streams()
         await server.stop(_GRACE_SECONDS)
+        conversion.stop()
 
 
 async def _load(name: str, settings: Settings, folder: Path) -> Model:

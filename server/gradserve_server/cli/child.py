@@ -1,0 +1,49 @@
+"""Runs `gradserve serve` as a child process, on free loopback ports."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping
+from typing import Self
+
+from gradserve_server.cli.serve import READY
+from gradserve_server.errors import LoadError
+
+
+class ChildServer:
+    """Entering waits until it is ready. Leaving stops it."""
+
+    def __init__(self, *arguments: str, environment: Mapping[str, str] | None = None) -> None:
+        self._log = tempfile.TemporaryFile("a+")  # noqa: SIM115
+        free_ports = ["--listen", "127.0.0.1:0", "--metrics-listen", "127.0.0.1:0"]
+        self.process = subprocess.Popen(
+            [sys.executable, "-m", "gradserve_server", "serve", *free_ports, *arguments],
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            text=True,
+            env={**os.environ, **(environment or {})},
+        )
+
+    def __enter__(self) -> Self:
+        try:
+            ready = next((line for line in self.process.stdout or () if line.startswith(READY)), None)
+            if ready is None:
+                raise LoadError(f"The server did not start:\n{self.log}")
+        except BaseException:
+            self.stop()
+            raise
+        self.address, *_, self.metrics_url = ready.removeprefix(READY).split()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.stop()
+
+    @property
+    def log(self) -> str:
+        self._log.seek(0)
+        return self._log.read()
+
+    def stop(self) -> None:
+        with self._log, self.process:
+            self.process.terminate()
