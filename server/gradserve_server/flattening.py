@@ -1,13 +1,16 @@
 """Turns a traced function into a `Graph`: calls inlined, half precision raised, weights copied."""
 
 import itertools
+import weakref
 from collections.abc import Iterable
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.eager import context
 from tensorflow.python.framework.function_def_to_graph import function_def_to_graph_def
 
-from gradserve_server.graph import Graph, Library, Node, functions_called, producer
+from gradserve_server.graph import Graph, Library, functions_called, producer
+from gradserve_server.ops import Node
 
 CUSTOM_GRADIENT = "_gradserve_custom_gradient"
 _CALLS = {"PartitionedCall", "StatefulPartitionedCall"}
@@ -37,9 +40,10 @@ def flatten(function: tf.types.experimental.ConcreteFunction, device: str) -> Gr
     outputs = [resolve(tensor.name) for tensor in function.outputs]
     nodes = _sorted_and_pruned(nodes, [*inputs, *outputs])
     library = functions_called(nodes.values(), library)
-    library = _raise_half_precision(nodes.values(), library)
+    _raise_half_precision(nodes.values(), library)
 
-    graph = Graph(nodes, library, {}, inputs, outputs)
+    graph = Graph(nodes, _renamed(nodes.values(), library), {}, inputs, outputs)
+    _register_functions(graph)
     variables = {id(variable.handle): variable for variable in function.variables}
     for placeholder, value in zip(placeholders[len(inputs) :], function.captured_inputs, strict=True):
         if producer(placeholder) in nodes:
@@ -87,34 +91,48 @@ def _sorted_and_pruned(nodes: dict[str, Node], tensors: list[str]) -> dict[str, 
     return ordered
 
 
-def _raise_half_precision(nodes: Iterable[Node], library: Library) -> Library:
-    """Mixed precision would flush small gradients to zero, and is slow on a CPU."""
+def _attributes(nodes: Iterable[Node], library: Library) -> list[Any]:
     every_node = [*nodes, *(node for body in library.values() for node in body.node_def)]
-    values = [value for node in every_node for value in node.attr.values()]
-    if not any(value.type in _HALVES for value in values):
-        return library
-    # TensorFlow refuses a changed function under a name that it already knows.
-    renamed = {name: f"{name}_float32_{next(_serial_numbers)}" for name in library}
-    for value in values:
+    return [value for node in every_node for value in node.attr.values()]
+
+
+def _raise_half_precision(nodes: Iterable[Node], library: Library) -> None:
+    """Mixed precision would flush small gradients to zero, and is slow on a CPU."""
+    for value in _attributes(nodes, library):
         if value.type in _HALVES:
             value.type = _FLOAT
         elif value.list.type:
             value.list.type[:] = [_FLOAT if dtype in _HALVES else dtype for dtype in value.list.type]
         elif value.tensor.dtype in _HALVES:
             value.tensor.CopyFrom(tf.make_tensor_proto(tf.make_ndarray(value.tensor).astype("float32")))
-        for function in (value.func, *value.list.func):
-            if function.name in renamed:
-                function.name = renamed[function.name]
-    for name, body in library.items():
-        body.signature.name = renamed[name]
+    for body in library.values():
         for argument in (*body.signature.input_arg, *body.signature.output_arg):
-            if argument.type in _HALVES:
-                argument.type = _FLOAT
+            argument.type = _FLOAT if argument.type in _HALVES else argument.type
             for handle in argument.handle_data:
                 handle.dtype = _FLOAT if handle.dtype in _HALVES else handle.dtype
         for node in body.node_def:
             node.ClearField("experimental_type")
-    return {renamed[name]: body for name, body in library.items()}
+
+
+def _renamed(nodes: Iterable[Node], library: Library) -> Library:
+    names = {name: f"gradserve_function_{next(_serial_numbers)}" for name in library}
+    for value in _attributes(nodes, library):
+        for function in (value.func, *value.list.func):
+            if function.name in names:
+                function.name = names[function.name]
+    for name, body in library.items():
+        body.signature.name = names[name]
+    return {names[name]: body for name, body in library.items()}
+
+
+def _register_functions(graph: Graph) -> None:
+    """TensorFlow drops a loop's body with the trace that made it, and crashes if it is then called.
+
+    So the graph has copies under names of its own, which last as long as it does.
+    """
+    for name, body in graph.library.items():
+        context.context().add_function_def(body)
+        weakref.finalize(graph, context.remove_function, name).atexit = False
 
 
 def _snapshot(captured: tf.Tensor, variable: tf.Variable | None, readers: list[Node]) -> Any:

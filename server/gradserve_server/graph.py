@@ -4,13 +4,13 @@ import hashlib
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.core.framework.node_def_pb2 import NodeDef
 
-Node: TypeAlias = NodeDef
+from gradserve_server.ops import Node, copy_op
+
 Library = dict[str, Any]
 """FunctionDefs by name: the bodies of loops and conditionals."""
 Builder = Callable[[Node, list[tf.Tensor]], Sequence[tf.Tensor]]
@@ -21,10 +21,6 @@ _READS_ONLY_SHAPE = {"Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike"}
 
 def producer(tensor: str) -> str:
     return tensor.rpartition(":")[0]
-
-
-def copy_op(node: Node, operands: list[tf.Tensor]) -> Sequence[tf.Tensor]:
-    return tf.compat.v1.get_default_graph().create_op(node.op, operands, attrs=dict(node.attr)).outputs
 
 
 def functions_called(nodes: Iterable[Node], library: Library) -> Library:

@@ -2,6 +2,7 @@
 
 import keras
 import numpy as np
+from keras import layers
 
 
 def enliven(model, inputs, seed=0):
@@ -24,3 +25,36 @@ def enliven(model, inputs, seed=0):
         norm.momentum = 0.99
         norm.moving_variance.assign(norm.moving_variance + 0.1 * np.mean(norm.moving_variance))
     return model
+
+
+def noise(*shape, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape).astype(np.float32)
+
+
+def image_model():
+    """Not square, with a head that is not linear."""
+    model = keras.Sequential(
+        [
+            keras.Input((20, 28, 3)),
+            layers.Conv2D(6, 3, activation="relu", name="early"),
+            layers.MaxPooling2D(name="pool"),
+            layers.Conv2D(8, 3, name="conv"),
+            layers.BatchNormalization(name="norm"),
+            layers.ReLU(name="features"),
+            layers.MaxPooling2D(name="last_pool"),
+            layers.Dropout(0.5, name="dropout"),
+            layers.Flatten(name="flat"),
+            layers.Dense(16, activation="tanh"),
+            layers.Dense(5, activation="softmax", name="final"),
+        ]
+    )
+    return enliven(model, noise(8, 20, 28, 3))
+
+
+def series_model(channels=3, length=64, *, units=4, activation="softmax", use_bias=True):
+    inputs = keras.Input((length, channels), name="series")
+    hidden = layers.Conv1D(8, 5, strides=2, activation="relu", use_bias=use_bias, name="early")(inputs)
+    hidden = layers.Conv1D(12, 3, activation="relu", use_bias=use_bias, name="features")(hidden)
+    hidden = layers.GlobalAveragePooling1D()(hidden)
+    outputs = layers.Dense(units, activation=activation, use_bias=use_bias, name="final")(hidden)
+    return enliven(keras.Model(inputs, outputs), None)

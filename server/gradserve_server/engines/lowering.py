@@ -7,7 +7,8 @@ import tensorflow as tf
 
 from gradserve_server.engines.subsampling import skipping_unread_pixels
 from gradserve_server.engines.winograd import winograd
-from gradserve_server.graph import Builder, Graph, Node, copy_op
+from gradserve_server.graph import Builder, Graph
+from gradserve_server.ops import Node, copy_op
 
 
 def lowering(graph: Graph) -> Builder:

@@ -10,7 +10,8 @@ import numpy as np
 import tensorflow as tf
 
 from gradserve_server.engines.winograd import is_unit_stride
-from gradserve_server.graph import Builder, Graph, Node, producer
+from gradserve_server.graph import Builder, Graph, producer
+from gradserve_server.ops import Node
 
 _POINTWISE = {"AddV2", "BiasAdd", "Identity", "Mul", "Relu", "Relu6", "Sub"}
 _HALVING = [1, 2, 2, 1]

@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from gradserve.results import Array
-from gradserve_server.graph import Node
+from gradserve_server.ops import Node
 
 # These points keep the rounding error near 1e-6 of the largest output.
 _POINTS = (0, 1, -1, 0.5, -2)

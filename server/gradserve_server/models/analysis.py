@@ -8,11 +8,12 @@ import tensorflow as tf
 
 from gradserve.results import Array
 from gradserve_server.errors import LoadError
-from gradserve_server.graph import Graph, Node, producer
+from gradserve_server.graph import Graph, producer
 from gradserve_server.models.axes import Layout, follow_axes
 from gradserve_server.models.layers import PASSIVE_OPS, RESHAPING_OPS, Layers
 from gradserve_server.models.probing import Observation, observe
 from gradserve_server.models.tracing import Traced
+from gradserve_server.ops import Node
 
 _SCALING_OPS = PASSIVE_OPS | {"Add", "AddV2", "BiasAdd", "ConcatV2", "FusedBatchNormV3", "Mul", "RealDiv", "Sub"}
 
@@ -91,6 +92,7 @@ def _rescales_pixels(graph: Graph, seen: Observation, tensor: str) -> bool:
         return False
     others = {one: tf.zeros(seen.shapes[one], seen.dtypes[one]) for one in graph.inputs}
     run = tf.function(lambda pixels: graph.replay(others | {tensor: pixels}, [scaled])[0], autograph=False)
+    run = run.get_concrete_function(others[tensor])
     black, white = (run(others[tensor] + level).numpy() for level in (0, 255))
     return looks_like_pixel_scaling(black, white)
 

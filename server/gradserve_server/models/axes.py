@@ -10,8 +10,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from gradserve_server.graph import Graph, Node
+from gradserve_server.graph import Graph
 from gradserve_server.models.probing import Observation
+from gradserve_server.ops import Node
 
 Source = tuple[int, int]
 """An input's place, and an axis of its samples."""

@@ -9,11 +9,12 @@ from gradserve_server.cam.methods import gradcam, rectify
 from gradserve_server.engines.program import Program
 from gradserve_server.errors import cause
 from gradserve_server.flattening import CUSTOM_GRADIENT
-from gradserve_server.graph import Graph, Node, producer
+from gradserve_server.graph import Graph, producer
 from gradserve_server.models.analysis import Analysis
 from gradserve_server.models.grids import shape_of
 from gradserve_server.models.layers import Layer
 from gradserve_server.models.outputs import Output
+from gradserve_server.ops import Node
 
 
 def cut(model: str, analysis: Analysis, output: Output, layer: Layer, device: str) -> Program:

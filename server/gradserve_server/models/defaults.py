@@ -67,5 +67,6 @@ def _without_gradient(analysis: Analysis, layers: list[Layer], logits: str) -> l
         views = [layer.grid.view([next(gradients) for _ in layer.tensors], 1) for layer in layers if layer.grid]
         return [tf.reduce_max(tf.abs(view)) for view in views]
 
-    largest = tf.function(largest_gradients, autograph=False)(*analysis.probe(1))
+    probe = [tf.constant(array) for array in analysis.probe(1)]
+    largest = tf.function(largest_gradients, autograph=False).get_concrete_function(*probe)(*probe)
     return [layer for layer, gradient in zip(layers, largest, strict=True) if gradient == 0]

@@ -104,6 +104,10 @@ def _position_sources(graph: Graph, layouts: dict[str, Layout]) -> set[Source]:
     return {source for source in sources if source}
 
 
+def _own_call(node: str) -> Call:
+    return Call(node, node.rpartition("/")[2])
+
+
 def _calls_by_path(traced: Traced, seen: Observation) -> dict[tuple[str, ...], list[tuple[str, bool]]]:
     """Each call's output, and whether it computes features. An op outside any plain layer is a layer itself."""
     graph = traced.graph
@@ -116,8 +120,13 @@ def _calls_by_path(traced: Traced, seen: Observation) -> dict[tuple[str, ...], l
         chain = traced.calls[name]
         if graph.nodes[name].op not in PASSIVE_OPS:
             if not chain or chain[-1] in containers:
-                chain = (*chain, Call(name, name.rpartition("/")[2]))
+                chain = (*chain, _own_call(name))
             computing.add(chain)
+        elif graph.nodes[name].op == "Identity" and chain:
+            # A layer that holds others and ends in an op of its own lends that op its name.
+            last = producer(graph.nodes[name].input[0])
+            if outputs.pop((*chain, _own_call(last)), None):
+                computing.add(chain)
         for depth in range(len(chain), 0, -1):
             outputs[chain[:depth]] = f"{name}:0"
     calls = defaultdict(list)

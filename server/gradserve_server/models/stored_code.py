@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from gradserve_server.errors import LoadError, quote
-from gradserve_server.graph import Node
+from gradserve_server.ops import Node
 
 _CODE_LAYERS = {"Lambda", "TFSMLayer", "TorchModuleWrapper", "JaxLayer", "FlaxLayer"}
 # Checkpoint ops are in every SavedModel, and are not among these.

@@ -1,0 +1,117 @@
+"""Every structure in the zoo, through a server, against eager TensorFlow."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import gradserve
+from tests.support import zoo
+from tests.support.eager import assert_close, gradcam, stretch
+from tests.support.serving import serving
+
+ENGINES = [None, *(pytest.param(name, marks=pytest.mark.sweep) for name in ("graph", "xla"))]
+
+
+@pytest.fixture(scope="module")
+def built():
+    return {name: case.build() for name, case in zoo.CASES.items()}
+
+
+@pytest.fixture(scope="module", params=ENGINES)
+def client(request, built, tmp_path_factory):
+    folder, settings = tmp_path_factory.mktemp("zoo"), {}
+    for name, case in zoo.CASES.items():
+        source = f"{name}.keras" if isinstance(built[name], keras.Model) else f"{name}.h5"
+        if case.saved:
+            built[name].save(folder / source)
+        # Batch sizes are left to the sweep, since each is one more compilation.
+        own = {"source": source if case.saved else f"tests.support.zoo:{name}", "deterministic": not request.param}
+        if request.param and name != "any_height_and_width":
+            own["engine"] = request.param
+        if "layer" in case.options:
+            own["layer"] = case.options["layer"]
+        settings[name] = own | case.settings
+    with serving(folder, settings) as server:
+        yield server.client
+
+
+@pytest.fixture
+def eager_functions():
+    tf.config.run_functions_eagerly(True)
+    yield
+    tf.config.run_functions_eagerly(False)
+
+
+@pytest.mark.parametrize("name", zoo.CASES)
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_the_map_matches_eager(client, built, name, eager_functions):
+    case = zoo.CASES[name]
+    model = case.twin() if case.twin else built[name]
+    for weight, value in zip(model.weights, built[name].get_weights(), strict=True) if case.twin else ():
+        weight.assign(value.reshape(weight.shape))
+    expected = gradcam(model, case.sample, case.layer, **{"final": "final", **case.reference})
+    # A random model's map may be blank; then the opposite one is not.
+    options = {**case.options, "counterfactual": not expected.raw.any()}
+    raw = np.maximum(-expected.signed, 0) if options["counterfactual"] else expected.raw
+
+    result = client.explain(name, case.sample, resize=False, normalize=False, **options)
+    assert result.layer == (case.default or case.layer)
+    assert_close(result.heatmap, raw)
+    assert_close(result.named_outputs[result.options.output], expected.outputs)
+    for resized in client.explain_batch(name, [case.sample] * 3, **options):
+        assert_close(resized.heatmap, stretch(raw / raw.max(), case.size))
+
+
+def test_further_classes_read_the_same_skip_connection(client, built):
+    sample = zoo.CASES["skip_around_the_layer"].sample
+    maps = client.explain("skip_around_the_layer", sample, top_k=4, resize=False, normalize=False).maps
+    expected = [gradcam(built["skip_around_the_layer"], sample, "features", final="final", target=m.target) for m in maps]
+    assert_close(np.stack([one.heatmap for one in maps]), np.stack([one.raw for one in expected]))
+
+
+def test_every_output_is_returned_and_described(client):
+    result = client.explain("several_outputs", zoo.CASES["several_outputs"].sample)
+    assert result.outputs["vote"] == result.outputs["kind"].argmax()
+    assert result.options.output == "age"
+    tasks = {one.name: one.task for one in client.get_model("several_outputs").outputs}
+    assert tasks == {"age": "regression", "kind": "classification", "vote": ""}
+
+
+@pytest.mark.parametrize(
+    ("name", "task"),
+    [("multi_label", "multilabel"), ("segmentation", "segmentation"), ("binary_segmentation_with_a_mask", "segmentation")],
+)
+def test_the_task_is_detected(client, name, task):
+    assert client.get_model(name).outputs[0].task == task
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "message"),
+    [
+        ("called_twice", {"layer": "features"}, r"occurs 2 times.*'features:0', 'features:1'"),
+        ("repeated_and_dotted_names", {"layer": "conv.1"}, r"'left/conv.1', 'right/conv.1'"),
+        ("vision_transformer", {"layer": "after"}, "would be blank. Try 'features'"),
+        ("several_outputs", {"layer": "features"}, "No gradient flows from output 'age'"),
+        ("several_outputs", {"output": "vote"}, "no output 'vote' that can be explained"),
+        ("segmentation", {"mask": zoo.MASK.T}, r"mask of \(16, 20\) but got \(20, 16\)"),
+        ("multi_label", {"mask": zoo.MASK}, "has no positions"),
+        ("tokens", {"sample": np.full(30, 50)}, "0 to 49 but got 50"),
+        ("tokens", {"sample": np.full(30, -1)}, "0 to 49 but got -1"),
+        ("tokens", {"sample": np.full(30, 1.5)}, "int32 values but got 1.5"),
+        ("keras_2_tokens_and_gru", {"sample": np.full(30, 1.5)}, "whole numbers from 0 to 49"),
+        ("bytes_in", {"sample": np.full(zoo.IMAGE, 256)}, "uint8 values but got 256"),
+        ("image_and_table", {"sample": np.zeros(zoo.IMAGE)}, "each must be named"),
+        ("image_and_table", {"sample": {"image": np.zeros(zoo.IMAGE)}}, "as many samples for each input"),
+        ("any_height_and_width", {"sample": np.zeros((3, 3, 3))}, r"shape \(3, 3, 3\)|nothing at all"),
+    ],
+)
+def test_what_cannot_be_answered_is_refused(client, name, change, message):
+    with pytest.raises(gradserve.InvalidArgument, match=message):
+        client.explain(name, **{"sample": zoo.CASES[name].sample, **change})
+
+
+def test_a_path_finds_a_nested_layer(client):
+    sample = zoo.CASES["nested_three_deep"].sample
+    for path in ("inner/features", "outer/middle/inner/features"):
+        assert client.explain("nested_three_deep", sample, layer=path).layer == "features"
