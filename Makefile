@@ -9,7 +9,7 @@ demo: .venv/.installed
 	@$(BIN)/gradserve demo
 
 test: .venv/.installed
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 sweep: .venv/.installed
 	$(BIN)/pytest -m sweep -s

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import gradserve
-from tests.support.eager import assert_close, gradcam, stretch
+from tests.support.eager import assert_close, gradcam, signed_map, stretch
 from tests.support.networks import noise
 
 IMAGE, SERIES = noise(20, 28, 3), noise(64, 3)
@@ -50,7 +50,9 @@ def test_any_options_match_eager(client, models, seed, layer, target, score, cou
 
 @pytest.mark.parametrize("name", ["image", "xla"])
 def test_top_k_gives_the_best_classes_in_order(client, models, name):
-    for image, result in zip(images := noise(5, 20, 28, 3), client.explain_batch(name, images, top_k=3, resize=False), strict=True):
+    for image, result in zip(
+        images := noise(5, 20, 28, 3), client.explain_batch(name, images, top_k=3, resize=False), strict=True
+    ):
         assert [one.target for one in result.maps] == np.argsort(-result.outputs)[:3].tolist()
         for one in result.maps:
             expected = gradcam(models["image"], image, "features", final="final", target=one.target)
@@ -95,8 +97,8 @@ def test_a_linear_unit_is_explained_upwards_unless_it_is_binary(client, models):
     candidates = [np.full((64, 3), 4) * noise(3, seed=seed) for seed in range(32)]
     negative = next(series for series in candidates if client.explain("linear", series).score < 0).astype(np.float32)
     for name, sign in (("linear", 1), ("logit", -1)):
-        result = client.explain(name, negative, resize=False)
-        assert_close(result.heatmap, gradcam(models["linear"], negative, "features", sign=sign).map)
+        signed, result = signed_map(client.explain, name, negative)
+        assert_close(signed, gradcam(models["linear"], negative, "features", sign=sign).signed)
         assert (result.target, result.score) == (0, sign * result.outputs[0])
 
 

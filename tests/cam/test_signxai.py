@@ -52,7 +52,9 @@ def test_relevancemap_at_the_layers_resolution(client, models, image_options):
 @pytest.mark.parametrize("series", [SERIES, SERIES[None]], ids=["(T, C)", "(1, T, C)"])
 def test_a_series_is_repeated_over_its_channels(client, models, series_options, series):
     heat = along_time(output_gradcam(models["series"], SERIES[None], "features", series_options["target"]), 64)
-    assert_close(client.explain("series", series, tile_channels=True, **series_options).heatmap, np.c_[heat, heat, heat])
+    assert_close(
+        client.explain("series", series, tile_channels=True, **series_options).heatmap, np.c_[heat, heat, heat]
+    )
 
 
 def test_a_series_of_one_channel_is_not_repeated(client, models):

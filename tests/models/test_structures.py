@@ -66,7 +66,9 @@ def test_the_map_matches_eager(client, built, name, eager_functions):
 def test_further_classes_read_the_same_skip_connection(client, built):
     sample = zoo.CASES["skip_around_the_layer"].sample
     maps = client.explain("skip_around_the_layer", sample, top_k=4, resize=False, normalize=False).maps
-    expected = [gradcam(built["skip_around_the_layer"], sample, "features", final="final", target=m.target) for m in maps]
+    expected = [
+        gradcam(built["skip_around_the_layer"], sample, "features", final="final", target=m.target) for m in maps
+    ]
     assert_close(np.stack([one.heatmap for one in maps]), np.stack([one.raw for one in expected]))
 
 
@@ -80,7 +82,11 @@ def test_every_output_is_returned_and_described(client):
 
 @pytest.mark.parametrize(
     ("name", "task"),
-    [("multi_label", "multilabel"), ("segmentation", "segmentation"), ("binary_segmentation_with_a_mask", "segmentation")],
+    [
+        ("multi_label", "multilabel"),
+        ("segmentation", "segmentation"),
+        ("binary_segmentation_with_a_mask", "segmentation"),
+    ],
 )
 def test_the_task_is_detected(client, name, task):
     assert client.get_model(name).outputs[0].task == task

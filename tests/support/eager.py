@@ -25,8 +25,10 @@ def replaced(layer, attribute, value):
 
 
 def without_activation(layer):
-    return replaced(layer, "activation", tf.identity) if hasattr(layer, "activation") else (
-        replaced(layer, "call", lambda inputs, **_: inputs)
+    return (
+        replaced(layer, "activation", tf.identity)
+        if hasattr(layer, "activation")
+        else (replaced(layer, "call", lambda inputs, **_: inputs))
     )
 
 
@@ -80,3 +82,11 @@ def assert_close(actual, expected, tolerance=1e-4):
     assert actual.shape == expected.shape
     assert np.abs(expected).max() > 0
     assert np.abs(actual - expected).max() <= tolerance * np.abs(expected).max()
+
+
+def signed_map(explain, *arguments, **options):
+    """The server's map less its counterfactual: the map before its ReLU, which is never blank by chance."""
+    ours, opposite = (
+        explain(*arguments, resize=False, normalize=False, counterfactual=flip, **options) for flip in (False, True)
+    )
+    return ours.heatmap - opposite.heatmap, ours

@@ -270,7 +270,9 @@ MASK = np.arange(16 * 20).reshape(16, 20) % 7 == 0
 )
 def binary_segmentation_with_a_mask():
     scores = [layers.Conv2D(1, 1), layers.UpSampling2D(interpolation="bilinear")]
-    return stack(IMAGE, conv("features", padding="same", strides=2), *scores, layers.Activation("sigmoid", name="final"))
+    return stack(
+        IMAGE, conv("features", padding="same", strides=2), *scores, layers.Activation("sigmoid", name="final")
+    )
 
 
 # Inputs and outputs
@@ -331,7 +333,12 @@ def video_layer_by_layer():
 def pooled_and_upsampled(*, data_format):
     order = {"data_format": data_format}
     up = layers.Conv2DTranspose(8, 3, strides=2, activation="relu", name="features", **order)
-    steps = [conv(strides=(1, 2), **order), layers.MaxPooling2D((2, 1), **order), up, layers.AveragePooling2D(2, **order)]
+    steps = [
+        conv(strides=(1, 2), **order),
+        layers.MaxPooling2D((2, 1), **order),
+        up,
+        layers.AveragePooling2D(2, **order),
+    ]
     return [*steps, *classify(lambda: layers.GlobalAveragePooling2D(**order))]
 
 
@@ -405,9 +412,7 @@ def legacy(shape, *steps):
     return tf_keras.Sequential([tf_keras.Input(shape), *steps, *head])
 
 
-@case(
-    (4, *IMAGE), (4, 16, 20), reference={"view": lambda calls: calls[0]}, settings={"engine": "graph"}
-)
+@case((4, *IMAGE), (4, 16, 20), reference={"view": lambda calls: calls[0]}, settings={"engine": "graph"})
 def keras_2_video():
     old = tf_keras.layers
     backbone = tf_keras.Sequential([conv("features", kind=old.Conv2D), old.GlobalAveragePooling2D()])

@@ -52,6 +52,8 @@ def _download() -> None:
         if isinstance(huggingface_hub.try_to_load_from_cache(_MODEL, name), str):
             continue
         try:
+            # Fails at once when offline, where the download would retry for half a minute.
+            huggingface_hub.get_hf_file_metadata(huggingface_hub.hf_hub_url(_MODEL, name))
             huggingface_hub.hf_hub_download(_MODEL, name)
         except Exception as error:
             raise LoadError(

@@ -60,15 +60,19 @@ class Choice:
         return min(self.seconds, key=lambda size: self.seconds[size] / min(size, waiting))
 
 
+def is_accelerator(device: str) -> bool:
+    return not device.startswith("CPU")
+
+
 def engines_for(device: str) -> list[str]:
-    return list(ENGINES) if device.startswith("CPU") else ["graph", "xla"]
+    return ["graph", "xla"] if is_accelerator(device) else list(ENGINES)
 
 
 def choose(program: Program, plain: PlainGraph, probe: Probe, *, pinned: str | None, batching: bool) -> Choice:
     engine, executable = _winner(program, plain, probe(1), pinned)
     executable(probe(1), sample_questions(1), True)
     choice = Choice(engine, {1: executable}, {1: best_seconds(executable, probe(1)) + RUN_OVERHEAD_SECONDS})
-    on_cpu = program.device.startswith("CPU")
+    on_cpu = not is_accelerator(program.device)
     for size in (_CPU_BATCH_SIZES if on_cpu else _GPU_BATCH_SIZES) if batching else ():
         if on_cpu and max(choice.seconds.values()) > _WORTH_BATCHING_SECONDS:
             break
@@ -107,7 +111,7 @@ def _winner(program: Program, plain: PlainGraph, probe: list[Array], pinned: str
     for trial in trials:
         outcome = trial.failure or f"{trial.seconds * 1000:.2f} ms"
         log.info("Model %r on %s: %s", program.model, trial.engine, outcome)
-    on_cpu = program.device.startswith("CPU")
+    on_cpu = not is_accelerator(program.device)
     # On a GPU, XLA wins whenever it works: it is one launch, and leaves the host's cores to the transport.
     winner = min(trials, key=lambda trial: (bool(trial.failure), trial.seconds if on_cpu else trial.engine != "xla"))
     if winner.executable is None:

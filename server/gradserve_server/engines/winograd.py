@@ -60,7 +60,7 @@ def winograd(node: Node, operands: list[tf.Tensor]) -> tf.Tensor | None:
         return None
     filters = kernel.shape[3]
     tilings = [(_Tiling(size, height, padding), _Tiling(size, width, padding)) for size in _TILE_SIZES]
-    rows, columns = min(tilings, key=lambda pair: _cost(*pair, channels, filters))
+    rows, columns = min(tilings, key=lambda pair: _cost(pair[0], pair[1], channels, filters))
     direct = rows.outputs * columns.outputs * 9 * channels * filters
     if _cost(rows, columns, channels, filters) * _MIN_GAIN > direct or (weights := tf.get_static_value(kernel)) is None:
         return None

@@ -4,7 +4,7 @@ import io
 
 import cv2
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageOps
 
 from gradserve import InvalidArgument, ResourceExhausted
 from gradserve.results import Array
@@ -18,31 +18,35 @@ Image.init()
 
 def decode(content: bytes, channels: int, max_pixels: int) -> Array:
     """Returns an upright (height, width, channels) array of values from 0 to 255. Alpha is dropped."""
-    width, height = _size_from_header(content)
+    header = _read_header(content)
+    width, height = header.size
     if width * height > max_pixels:
         raise ResourceExhausted(
             f"The image has {width} x {height} pixels, past the limit of {max_pixels} (limits.pixels). Scale it down."
         )
+    if header.mode in ("F", "I"):
+        raise InvalidArgument("The image holds 32-bit values, whose range is unknown. Send it as a tensor.")
+    pixels: Array | None
     try:
-        pixels = cv2.imdecode(np.frombuffer(content, np.uint8), _BY_CHANNELS[channels] | cv2.IMREAD_ANYDEPTH)
-    except cv2.error:
+        if header.format == "TIFF" and header.has_transparency_data:  # OpenCV would darken it by its alpha.
+            pixels = np.asarray(ImageOps.exif_transpose(header).convert("RGB" if channels == 3 else "L"))
+        else:
+            pixels = cv2.imdecode(np.frombuffer(content, np.uint8), _BY_CHANNELS[channels] | cv2.IMREAD_ANYDEPTH)
+    except (cv2.error, OSError, ValueError):
         pixels = None
-    if pixels is None:
+    if pixels is None or pixels.dtype not in (np.uint8, np.uint16):
         raise InvalidArgument(f"The image ({len(content)} bytes) is damaged or cut short.")
-    if pixels.dtype == np.uint16:
-        pixels = pixels * np.float32(255 / 65535)
-    elif pixels.dtype != np.uint8:
-        raise InvalidArgument(f"The image holds {pixels.dtype} values, whose range is unknown. Send it as a tensor.")
-    return pixels.reshape(*pixels.shape[:2], channels)
+    pixels = pixels.reshape(*pixels.shape[:2], channels)
+    return pixels * np.float32(255 / 65535) if pixels.dtype == np.uint16 else pixels
 
 
-def _size_from_header(content: bytes) -> tuple[int, int]:
+def _read_header(content: bytes) -> Image.Image:
     """OpenCV cannot give a size without decoding. `Image.open` would apply Pillow's own, process-wide limit."""
     for name in _FORMATS:
         read_header, recognises = Image.OPEN[name]
         if recognises and recognises(content[:16]) is True:
             try:
-                return read_header(io.BytesIO(content), "").size
+                return read_header(io.BytesIO(content), "")
             except Exception:  # Each of Pillow's parsers has its own ways to fail.
                 raise InvalidArgument(f"The {name} image ({len(content)} bytes) has a damaged header.") from None
     raise InvalidArgument(

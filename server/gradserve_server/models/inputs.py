@@ -92,7 +92,7 @@ class Input:
         pixels = sample[..., None] if self._channel_axis is None else np.moveaxis(sample, self._channel_axis, -1)
         box = None
         if size := self._preprocessor.settings.size:
-            self._refuse_non_finite(sample)  # Resizing could step over it.
+            self._refuse_non_finite(sample, sample)  # Resizing could step over it.
             pixels, box = self._fit(self._preprocessor, pixels, size)
         return Prepared(self._finish(self._preprocessor, pixels), sample.shape, box)
 
@@ -151,8 +151,7 @@ class Input:
             )
         with np.errstate(over="ignore", invalid="ignore"):
             array = np.asarray(sample, self.dtype, order="C")
-        if sample.dtype.kind == "f":
-            self._refuse_non_finite(array if self.dtype.kind == "f" else sample)
+        self._refuse_non_finite(array, sample)
         if self.dtype.kind != "f" and sample.dtype != self.dtype:
             self._refuse_any(sample, array != sample, f"{self.dtype.name} values")
         if size := self._facts.vocabulary:
@@ -161,9 +160,9 @@ class Input:
             )
         return array
 
-    def _refuse_non_finite(self, sample: Array) -> None:
-        if sample.dtype.kind == "f" and not (finite := np.isfinite(sample)).all():
-            self._refuse_any(sample, ~finite, f"finite {self.dtype.name} values")
+    def _refuse_non_finite(self, array: Array, sent: Array) -> None:
+        if array.dtype.kind == "f" and not (finite := np.isfinite(array)).all():
+            self._refuse_any(sent, ~finite, f"finite {self.dtype.name} values")
 
     def _refuse_any(self, sample: Array, wrong: Array, wanted: str) -> None:
         if wrong.any():

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from gradserve import Error, InvalidArgument, Map, Options, ResourceExhausted, Result
+from gradserve import InvalidArgument, Map, Options, ResourceExhausted, Result
 from gradserve.results import Array
 from gradserve.samples import Entry, as_array
 from gradserve_server.cam.methods import METHODS
@@ -57,14 +57,14 @@ class Job:
             self._check_size()
         self.works = [Work([one.array for one in prepared], question, top_k, mask) for prepared in self._samples]
 
-    def results(self, answers: Sequence[Answer | Error], request_id: str) -> list[Result]:
+    def results(self, answers: Sequence[Answer | Exception], request_id: str) -> list[Result]:
         choices = (self.model.choice_for(self.route, work.shapes) for work in self.works)
         engine = "+".join(dict.fromkeys(choice.engine if choice else "graph" for choice in choices))
         pairs = zip(answers, self._samples, strict=True)
         return [self._result(answer, sample, engine, request_id) for answer, sample in pairs]
 
-    def _result(self, answer: Answer | Error, sample: list[Prepared], engine: str, request_id: str) -> Result:
-        if isinstance(answer, Error):
+    def _result(self, answer: Answer | Exception, sample: list[Prepared], engine: str, request_id: str) -> Result:
+        if isinstance(answer, Exception):
             raise answer
         model, output = self.model, self._output
         small = not self._large_reply and any(one.encoded for one in sample)
@@ -119,7 +119,8 @@ class Job:
             return 1
         if options.target is not None:
             raise InvalidArgument("Got both target and top_k. Send one of them.")
-        if not 1 <= options.top_k <= (classes := self._output.scoring.classes):
+        classes = self._output.scoring.classes
+        if not 1 <= options.top_k <= classes:
             raise InvalidArgument(
                 f"Model {self.model.name!r} takes a top_k from 1 to {classes} but got {options.top_k}."
             )

@@ -5,14 +5,17 @@ import json
 import pkgutil
 import re
 import sys
+import tempfile
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import h5py
 import tensorflow as tf
+from google.protobuf.message import DecodeError
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 from gradserve_server.errors import LoadError, cause
@@ -22,6 +25,7 @@ from gradserve_server.settings import ModelSettings, Preprocessing
 
 _IMPORT_PATH = re.compile(r"[A-Za-z_][\w.]*:[A-Za-z_][\w.]*")
 _UNKNOWN_CLASS = re.compile(r"(?:Unknown [\w ]+: |Could not locate (?:class|function) )'?([\w>.-]*\w)")
+_DAMAGE = (DecodeError, EOFError, json.JSONDecodeError, tf.errors.DataLossError, zipfile.BadZipFile)
 _FORMATS = (
     "a .keras or .h5 file, a model.json with its weights, a SavedModel folder, a keras-hub preset or module:function"
 )
@@ -62,9 +66,8 @@ class _Loader:
         if str(config.get("module")).startswith("keras_hub"):
             importlib.import_module("keras_hub")  # Registers its classes.
         keras = self.keras_for(config, metadata.get("keras_version"))
-        model = keras.models.load_model(
-            str(path), self.custom_objects(), compile=False, safe_mode=not self.settings.trust_code
-        )
+        with _with_suffix(path, ".keras") as name:
+            model = keras.models.load_model(name, self.custom_objects(), False, not self.settings.trust_code)
         return Loaded(model, preprocessing=presets.carried_preprocessing(model))
 
     def hdf5(self, path: Path) -> Loaded:
@@ -73,35 +76,38 @@ class _Loader:
         if config is None:
             raise LoadError("It holds weights but no architecture. Name the model.json that goes with it.")
         keras = self.keras_for(json.loads(config), version)
-        options = {"safe_mode": not self.settings.trust_code} if keras.__name__ == "keras" else {}
-        return Loaded(keras.models.load_model(str(path), self.custom_objects(), compile=False, **options))
+        with _with_suffix(path, ".h5") as name:
+            return Loaded(keras.models.load_model(name, self.custom_objects(), False, not self.settings.trust_code))
 
     def json_and_weights(self, path: Path) -> Loaded:
         path = path / "model.json" if path.is_dir() else path
         config = json.loads(path.read_bytes())
         if not isinstance(config, dict) or "class_name" not in config:
             raise LoadError("It is JSON, but not a Keras model: it has no class_name.")
+        keras = self.keras_for(config, config.get("keras_version"))
         found = sorted(one for one in path.parent.iterdir() if one.suffix.lower() in (".h5", ".hdf5"))
         weights = [one for one in found if one.name.startswith(f"{path.stem}.")] or found
         if len(weights) != 1:
             names = [one.name for one in weights] or "none"
             raise LoadError(f"It needs exactly one .h5 file of weights beside it, but found {names}.")
-        keras = self.keras_for(config, config.get("keras_version"))
         if self.settings.trust_code and keras.__name__ == "keras":
             model = keras.saving.deserialize_keras_object(config, self.custom_objects(), safe_mode=False)
         else:
             model = keras.models.model_from_json(json.dumps(config), self.custom_objects())
-        model.load_weights(str(weights[0]))
+        with h5py.File(weights[0]) as file:
+            suffix = ".weights.h5" if "vars" in file else ".h5"
+        with _with_suffix(weights[0], suffix) as name:
+            model.load_weights(name)
         return Loaded(model)
 
     def saved_model(self, path: Path) -> Loaded:
         """Reads the graph alone. Keras metadata is not needed, so a Lambda layer's Python never runs."""
         folder = path if path.is_dir() else path.parent
-        if not self.settings.trust_code:
-            for saved in SavedModel.FromString((folder / "saved_model.pb").read_bytes()).meta_graphs:
-                refuse_host_ops(saved.graph_def.node)
-                for function in saved.graph_def.library.function:
-                    refuse_host_ops(function.node_def)
+        graphs = [one.graph_def for one in SavedModel.FromString((folder / "saved_model.pb").read_bytes()).meta_graphs]
+        if not graphs:
+            raise EOFError("saved_model.pb holds no graph")
+        for graph in () if self.settings.trust_code else graphs:
+            refuse_host_ops([*graph.node, *(node for body in graph.library.function for node in body.node_def)])
         return Loaded(tf.saved_model.load(str(folder)))
 
     def preset(self, source: Path | str) -> Loaded:
@@ -133,6 +139,14 @@ _LOCAL_FORMATS: list[tuple[Callable[[Path], bool], Callable[[_Loader, Path], Loa
 ]
 
 
+@contextmanager
+def _with_suffix(path: Path, suffix: str) -> Iterator[str]:
+    """Keras goes by a file's name, and we by its content."""
+    with tempfile.TemporaryDirectory() as folder:
+        (link := Path(folder, f"model{suffix}")).symlink_to(path.resolve())
+        yield str(link)
+
+
 def load(source: str, settings: ModelSettings, folder: Path) -> Loaded:
     """Relative paths and module names start from `folder`."""
     try:
@@ -145,4 +159,6 @@ def load(source: str, settings: ModelSettings, folder: Path) -> Loaded:
             raise LoadError(
                 f'It uses the custom object {name!r}. Add `custom_objects = {{ "{name}" = "module:name" }}`.'
             ) from error
+        if isinstance(error, _DAMAGE) or "truncated file" in str(error):
+            raise LoadError(f"It is damaged or cut short: {cause(error)}") from error
         raise LoadError(f"It cannot be read: {cause(error)}") from error

@@ -48,8 +48,6 @@ def open_model(
         if stored and not settings.trust_code:
             refuse_host_ops(traced.graph.nodes.values())
         model = Model(name, traced, _with_carried(settings, loaded), limits, folder, device)
-        if any(weight.dtype == tf.resource for weight in traced.graph.weights.values()):
-            model.table_owner = loaded.model
         del loaded
         if warm:
             model.warm()
@@ -78,8 +76,6 @@ class Model:
         self, name: str, traced: Traced, settings: ModelSettings, limits: Limits, folder: Path, device: str
     ) -> None:
         self.name, self.version, self.settings, self.limits, self.device = name, 1, settings, limits, device
-        self.table_owner: Any = None
-        """Lookup tables live only as long as the object that made them."""
         self.compiled_shapes = _shapes_to_compile(traced, settings)
         self.analysis = analyse(traced, self.compiled_shapes[0] if self.compiled_shapes else None)
         self.inputs = [Input(name, self.analysis, place, limits) for place in range(len(traced.inputs))]
@@ -128,13 +124,13 @@ class Model:
         runner = self.runners.get(route)
         return runner.choices.get(shapes) if runner else None
 
-    def compute(self, route: Route, works: Sequence[Work]) -> list[Answer | Error]:
+    def compute(self, route: Route, works: Sequence[Work]) -> list[Answer | Exception]:
         """A sample that fails gets its error in its place, and costs no other its answer."""
         runner = self.runners.get(route) or self._unlisted(route)
         alike = defaultdict(list)
         for place, work in enumerate(works):
             alike[work.shapes, None if work.mask is None else work.mask.shape].append(place)
-        answers: dict[int, Answer | Error] = {}
+        answers: dict[int, Answer | Exception] = {}
         for places in alike.values():
             answers.update(zip(places, self._run(runner, [works[place] for place in places]), strict=True))
         return [answers[place] for place in range(len(works))]
@@ -170,22 +166,29 @@ class Model:
         scoring = output.scoring
         return OutputInfo(name, output.shape, scoring.task, scoring.classes, output.labels, output.default_layer.name)
 
-    def _run(self, runner: Runner, works: list[Work]) -> list[Answer | Error]:
+    def _run(self, runner: Runner, works: list[Work]) -> list[Answer | Exception]:
         try:
             answers = runner.run(works)
-        except (
-            tf.errors.InvalidArgumentError,
-            tf.errors.ResourceExhaustedError,
-            tf.errors.UnimplementedError,
-        ) as error:
+        except tf.errors.OpError as error:
             if len(works) > 1:
                 return [self._run(runner, [work])[0] for work in works]
-            kind = ResourceExhausted if isinstance(error, tf.errors.ResourceExhaustedError) else InvalidArgument
-            shapes = " and ".join(map(str, works[0].shapes))
-            return [kind(f"Model {self.name!r} cannot run on a sample of shape {shapes}: {cause(error)}")]
+            return [self._blame(error, works[0])]
         return [self._checked(answer) for answer in answers]
 
-    def _checked(self, answer: Answer) -> Answer | Error:
+    def _blame(self, error: tf.errors.OpError, work: Work) -> Exception:
+        """Only a size that could not be checked beforehand makes a failure the caller's."""
+        message = f"Model {self.name!r} cannot run on a sample of shape {' and '.join(map(str, work.shapes))}"
+        if not self.analysis.layers.open_sources:
+            return error
+        if isinstance(error, tf.errors.ResourceExhaustedError):
+            return ResourceExhausted(f"{message}: its device ran out of memory.")
+        return (
+            InvalidArgument(f"{message}: {cause(error)}")
+            if isinstance(error, tf.errors.InvalidArgumentError)
+            else error
+        )
+
+    def _checked(self, answer: Answer) -> Answer | Exception:
         finite = all(one.heatmap.size and math.isfinite(one.score + one.heatmap.max()) for one in answer.maps)
         if finite and not np.isnan(answer.ranking).any():
             return answer

@@ -4,7 +4,6 @@ import json
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
 import numpy as np
 
 from gradserve_server.errors import LoadError, cause
@@ -12,6 +11,7 @@ from gradserve_server.models.stored_code import refuse_code_in_config
 from gradserve_server.settings import Preprocessing
 
 IMAGENET_CLASSES = 1000
+_DOWNLOAD_ADVICE = "Check its name and your network connection."
 _PILLOW_FILTERS = {0: "nearest", 2: "bilinear", 3: "bicubic"}
 
 
@@ -28,15 +28,14 @@ def is_remote(source: str) -> bool:
 def load(preset: str, *, trust_code: bool) -> tuple[Any, tuple[str, ...] | None, Preprocessing | None]:
     import keras_hub
 
-    config = _read_json(preset, "config.json")
+    config, task = _read_json(preset, "config.json"), _read_json(preset, "task.json")
+    if not config:
+        raise LoadError(f"It has no config.json, or could not be downloaded. {_DOWNLOAD_ADVICE}")
     if not trust_code:
-        refuse_code_in_config([config, _read_json(preset, "task.json")])
-    try:
-        model = keras_hub.models.ImageClassifier.from_preset(preset)
-    except OSError as error:
-        raise _download_failed(error) from error
-    if _has_no_head(preset, config):
+        refuse_code_in_config([config, task])
+    if "class_name" in config and not task:
         raise LoadError("It is a backbone with no trained classifier, so its predictions would be random.")
+    model = keras_hub.models.ImageClassifier.from_preset(preset)
 
     labels = None
     if names := config.get("id2label"):
@@ -89,24 +88,14 @@ def _from_image_processor(config: dict[str, Any], size: tuple[int, int]) -> Prep
     )
 
 
-def _has_no_head(preset: str, config: dict[str, Any]) -> bool:
-    return Path(preset).is_dir() and "class_name" in config and not _read_json(preset, "task.json")
-
-
 def _read_json(preset: str, name: str) -> dict[str, Any]:
-    """Empty if the preset has no such file. Kaggle's presets are left to Keras, whose safe mode is on."""
-    path = Path(preset, name)
-    if preset.startswith("hf://"):
-        try:
-            path = Path(huggingface_hub.hf_hub_download(preset.removeprefix("hf://"), name))
-        except Exception as error:
-            if name == "config.json":
-                raise _download_failed(error) from error
-    return json.loads(path.read_bytes()) if path.is_file() else {}
+    """Empty if the preset has no such file."""
+    from keras_hub.src.utils.preset_utils import get_file
 
-
-def _download_failed(error: Exception) -> LoadError:
-    return LoadError(
-        "It could not be downloaded. Check its name and your network connection; once fetched, it works "
-        f"offline. ({cause(error)})"
-    )
+    try:
+        path = Path(get_file(preset, name))
+    except FileNotFoundError:
+        return {}
+    except Exception as error:  # Each hub's client has errors of its own.
+        raise LoadError(f"It could not be downloaded. {_DOWNLOAD_ADVICE} ({cause(error)})") from error
+    return json.loads(path.read_bytes())

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import re
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -54,7 +55,7 @@ def _trace_keras(model: Any, declared: Mapping[str, InputSettings], device: str)
 
     layers = list({id(layer): layer for layer in _sublayers(model)}.values())
     with _marked(layers):
-        graph, inputs, names = _trace(call, inputs, device)
+        graph, inputs, names = _trace(model, call, inputs, device)
     if names == _numbered("output", len(names)) and len(getattr(model, "output_names", None) or ()) == len(names):
         names = list(model.output_names) if len(set(model.output_names)) == len(names) else names
 
@@ -70,14 +71,16 @@ def _trace_saved_model(model: Any, signatures: Mapping[str, Any], device: str) -
         raise LoadError(f"It has the signatures {sorted(signatures)}, and none is called 'serving_default'.")
     signature = signatures.get("serving_default") or next(iter(signatures.values()))
     specs = dict(sorted(signature.structured_input_signature[1].items()))
-    graph, inputs, names = _trace(lambda *tensors: signature(**dict(zip(specs, tensors, strict=True))), specs, device)
+    graph, inputs, names = _trace(
+        model, lambda *tensors: signature(**dict(zip(specs, tensors, strict=True))), specs, device
+    )
     # Keras 3 opens each layer's scope twice, so that its ops land under "name_1".
     suffix = r"_\d+$" if hasattr(model, "_all_variables") else "$"
     return Traced(graph, inputs, names, _calls_from_scopes(graph, suffix), "")
 
 
 def _trace(
-    call: Callable[..., Any], inputs: dict[str, tf.TensorSpec], device: str
+    model: Any, call: Callable[..., Any], inputs: dict[str, tf.TensorSpec], device: str
 ) -> tuple[Graph, dict[str, tf.TensorSpec], list[str]]:
     names: list[str] = []
 
@@ -99,7 +102,11 @@ def _trace(
             failure = error
             continue
         specs = {name: tf.TensorSpec(spec.shape, _raised(spec.dtype)) for name, spec in specs.items()}
-        return flatten(function, device), specs, names
+        graph = flatten(function, device)
+        has_tables = any(weight.dtype == tf.resource for weight in graph.weights.values())
+        if has_tables or any("PyFunc" in node.op for node in graph.nodes.values()):
+            weakref.finalize(graph, [model, function].clear)  # Tables and callbacks die with what made them.
+        return graph, specs, names
     assert failure is not None
     raise LoadError(f"It cannot be traced by tf.function: {cause(failure)}") from failure
 

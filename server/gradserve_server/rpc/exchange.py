@@ -49,7 +49,7 @@ class Exchange:
         try:
             request = self._parse(content)
             self._model = self._registry.known_name(request.model)
-            batcher = self._registry.find(self._model, request.version)
+            self._batcher = batcher = self._registry.find(self._model, request.version)
             if not self._streamed:  # A stream is bounded by its own window.
                 batcher.refuse_if_full()
             if len(content) > _INLINE_BYTES or any(entry.HasField("image") for entry in request.inputs):
@@ -83,8 +83,8 @@ class Exchange:
 
     def abandon(self, code: StatusCode) -> None:
         """The caller has gone: what has not been computed never will be."""
-        if self._ticket and not self._ticket.done.cancel() and not self._ticket.done.cancelled():
-            self._ticket.done.exception()  # Marks a failure as seen.
+        if self._ticket:
+            self._batcher.cancel(self._ticket)
         self._count(code)
 
     def _parse(self, content: bytes) -> pb.ExplainRequest:

@@ -7,7 +7,7 @@ from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
-from gradserve import Error, Unavailable
+from gradserve import Unavailable
 from gradserve_server import metrics
 from gradserve_server.engines.runner import Answer, Work
 from gradserve_server.models.jobs import Job
@@ -20,9 +20,8 @@ _INLINE_SECONDS = 0.001
 @dataclass(eq=False, slots=True)
 class Ticket:
     job: Job
-    done: asyncio.Future[list[Answer | Error]]
-    """Cancel it to drop whatever has not been computed yet."""
-    answers: list[Answer | Error] = field(default_factory=list)
+    done: asyncio.Future[None]
+    answers: list[Answer | Exception] = field(default_factory=list)
     submitted: float = field(default_factory=time.perf_counter)
     compute_seconds: float = 0
     queue_seconds: float = 0
@@ -54,9 +53,14 @@ class Batcher:
             self._loop.call_soon(self._run_next)
         return ticket
 
+    def cancel(self, ticket: Ticket) -> None:
+        """Drops whatever has not been computed, and frees its place in the queue at once."""
+        ticket.done.cancel()
+        if ticket in self._waiting:
+            self._waiting.remove(ticket)
+            self._bytes -= ticket.job.input_bytes
+
     def _run_next(self) -> None:
-        while self._waiting and self._waiting[0].done.cancelled():
-            self._bytes -= self._waiting.popleft().job.input_bytes
         if not self._waiting:
             self._busy = False
             return
@@ -78,7 +82,7 @@ class Batcher:
         shares, works = [], list[Work]()
         while self._waiting and len(works) < room and (ticket := self._waiting[0]).job.route == route:
             self._waiting.popleft()
-            taken = [] if ticket.done.cancelled() else ticket.job.works[len(ticket.answers) :][: room - len(works)]
+            taken = ticket.job.works[len(ticket.answers) :][: room - len(works)]
             shares.append((ticket, len(taken)))
             works += taken
         if choice is None or any(work.top_k > 1 or work.mask is not None or work.shapes != shapes for work in works):
@@ -86,30 +90,25 @@ class Batcher:
         size = choice.batch_size_for(len(works))
         return shares, works, choice.seconds[size] * math.ceil(len(works) / size)
 
-    def _compute(self, route: Route, works: list[Work]) -> tuple[list[Answer | Error] | Exception, float]:
+    def _compute(self, route: Route, works: list[Work]) -> tuple[list[Answer | Exception], float]:
         start = time.perf_counter()
         try:
-            return self.model.compute(route, works), time.perf_counter() - start
+            answers = self.model.compute(route, works)
         except Exception as error:
-            return error, time.perf_counter() - start
+            answers = [error] * len(works)
+        return answers, time.perf_counter() - start
 
-    def _deliver(
-        self, shares: list[tuple[Ticket, int]], outcome: list[Answer | Error] | Exception, seconds: float
-    ) -> None:
+    def _deliver(self, shares: list[tuple[Ticket, int]], answers: list[Answer | Exception], seconds: float) -> None:
         for ticket, count in shares:
+            own, answers = answers[:count], answers[count:]
+            ticket.answers += own
             ticket.compute_seconds += seconds
-            if isinstance(outcome, list):
-                ticket.answers += outcome[:count]
-                outcome = outcome[count:]
-                if len(ticket.answers) < len(ticket.job.works) and not ticket.done.cancelled():
-                    self._waiting.append(ticket)
-                    continue
+            failed = any(isinstance(answer, Exception) for answer in own)
+            if len(ticket.answers) < len(ticket.job.works) and not (failed or ticket.done.cancelled()):
+                self._waiting.append(ticket)
+                continue
             self._bytes -= ticket.job.input_bytes
             ticket.queue_seconds = time.perf_counter() - ticket.submitted - ticket.compute_seconds
-            if ticket.done.cancelled():
-                continue
-            if isinstance(outcome, list):
-                ticket.done.set_result(ticket.answers)
-            else:
-                ticket.done.set_exception(outcome)
+            if not ticket.done.cancelled():
+                ticket.done.set_result(None)
         self._loop.call_soon(self._run_next)

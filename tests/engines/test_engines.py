@@ -1,0 +1,214 @@
+"""The race, the cache, the device and LiteRT's rewritten ops, through `Explainer`."""
+
+import re
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from keras import layers
+
+from gradserve_server import Explainer, LoadError
+from gradserve_server.engines import cache, conversion, litert, race
+from tests.support import zoo
+from tests.support.eager import assert_close, gradcam, signed_map
+from tests.support.networks import enliven, image_model, noise, series_model
+
+SERIES = noise(64, 3)
+
+
+@pytest.fixture(autouse=True)
+def one_converter(monkeypatch):
+    """Keeps the converter's process between tests, since it is slow to start."""
+    monkeypatch.setattr(conversion, "stop", lambda wait=False: None)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def stop_converter():
+    yield
+    conversion.stop()
+
+
+@pytest.fixture
+def conversions(monkeypatch, tmp_path):
+    monkeypatch.setenv("GRADSERVE_CACHE", str(tmp_path))
+    calls = []
+    monkeypatch.setattr(litert, "convert", lambda *arguments: calls.append(1) or conversion.convert(*arguments))
+    return calls
+
+
+def executable(explainer):
+    (runner,) = explainer._model.runners.values()
+    (choice,) = runner.choices.values()
+    return choice.executables[1]
+
+
+def check(explainer, model, sample, layer="features"):
+    signed, result = signed_map(explainer.explain, sample)
+    assert_close(signed, gradcam(model, sample, layer, final="final").signed)
+    return result
+
+
+@pytest.mark.parametrize("engine", ["graph", "xla", "litert"])
+def test_each_engine_matches_eager(models, engine):
+    explainer = Explainer(models["image"], engine=engine, deterministic=True)
+    assert check(explainer, models["image"], noise(20, 28, 3)).engine == engine
+
+
+def test_the_cache_follows_the_weights_and_survives_damage(conversions):
+    def converted(model):
+        conversions.clear()
+        result = check(Explainer(model, engine="litert", deterministic=True), model, SERIES)
+        return len(conversions), result.fingerprint
+
+    count, fingerprint = converted(model := series_model())
+    assert count == 1
+    assert converted(series_model()) == (0, fingerprint)
+    for entry in cache.folder().iterdir():
+        entry.write_bytes(entry.read_bytes()[:-1] + b"?")
+    assert converted(model) == (1, fingerprint)
+    model.layers[-1].bias.assign_add([1e-3, 0, 0, 0])
+    count, changed = converted(model)
+    assert (count, changed == fingerprint) == (1, False)
+
+
+def test_an_unwritable_cache_costs_only_time(monkeypatch, tmp_path, models, caplog):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("GRADSERVE_CACHE", str(tmp_path / "file"))
+    check(Explainer(models["series"], engine="litert", deterministic=True), models["series"], SERIES)
+    assert "Cannot write to the engine cache" in caplog.text
+
+
+def test_engines_that_fail_or_disagree_are_dropped(monkeypatch, conversions, models):
+    def fast_and_wrong(program, plain, probe):
+        answers, cut = plain(probe, race.sample_questions(1), True)
+        return lambda *_: (answers, [np.asarray(one) * 1.01 for one in cut])
+
+    monkeypatch.setitem(race.ENGINES, "litert", fast_and_wrong)
+    monkeypatch.setitem(race.ENGINES, "xla", lambda *_: 1 / 0)
+    assert check(Explainer(models["series"]), models["series"], SERIES).engine == "graph"
+    with pytest.raises(LoadError, match="'litert' cannot run it: it disagrees with the plain graph"):
+        Explainer(models["series"], engine="litert")
+
+
+def test_the_fastest_engine_wins(monkeypatch, conversions, models):
+    for fastest, bias in (("Xla", 1), ("PlainGraph", 2)):
+        monkeypatch.setattr(race, "best_seconds", lambda one, _, name=fastest: 1 if type(one).__name__ == name else 2)
+        (model := series_model()).layers[-1].bias.assign_add([bias] * 4)
+        assert type(executable(Explainer(model))).__name__ == fastest
+
+
+def test_a_model_that_mixes_its_samples_is_never_batched():
+    class Centring(layers.Layer):
+        def call(self, inputs):
+            return inputs - 0.5 * tf.reduce_mean(inputs, axis=0)
+
+    model = keras.Sequential([keras.Input((64, 3)), Centring(), series_model()])
+    explainer = Explainer(model, engine="graph")
+    assert explainer.info.batch_sizes == (1,)
+    together = explainer.explain_batch([SERIES, 5 * noise(64, 3, seed=1)] * 2, resize=False)
+    assert_close(together[0].heatmap, gradcam(model, SERIES, "features", final="final").map)
+
+
+def test_the_users_model_is_left_alone_and_its_weights_are_read_once():
+    model = series_model()
+    attributes = [set(vars(layer)) for layer in model.layers]
+    explainer = Explainer(model, engine="graph")
+    assert ["call" in vars(layer) for layer in model.layers] == ["call" in own for own in attributes]
+    for weight in model.weights:
+        weight.assign_add(np.ones(weight.shape))
+    check(explainer, series_model(), SERIES)
+
+
+def test_threads_may_share_an_explainer(models):
+    explainer, batch = Explainer(models["series"], engine="litert", deterministic=True), noise(200, 64, 3)
+    with ThreadPoolExecutor(8) as pool:
+        shared = [result.heatmap for result in pool.map(explainer.explain, batch)]
+    np.testing.assert_array_equal(shared, [result.heatmap for result in explainer.explain_batch(batch)])
+
+
+def litert_ops(explainer):
+    return [op["op_name"] for op in executable(explainer)._model._interpreter._get_ops_details()]
+
+
+@pytest.mark.parametrize(("size", "channels", "padding"), [((27, 30), 128, "same"), ((16, 16), 256, "valid")])
+def test_winograd_convolutions_match_eager(size, channels, padding):
+    features = zoo.conv("features", channels, padding=padding)
+    model = enliven(zoo.stack((*size, channels), features, *zoo.classify()), None)
+    explainer = Explainer(model, engine="litert", deterministic=True)
+    assert "CONV_2D" not in litert_ops(explainer)
+    check(explainer, model, noise(*size, channels))
+
+
+@pytest.mark.parametrize("size", [(12, 16), (11, 15)])
+def test_skipping_unread_pixels_matches_eager(size):
+    stem = zoo.conv(padding="same")(inputs := keras.Input((*size, 3)))
+    branch = zoo.through(
+        stem, layers.Conv2D(8, (3, 2), padding="same"), layers.BatchNormalization(), layers.Conv2D(8, 1)
+    )
+    joined = layers.ReLU()(stem + branch)
+    features = layers.Add(name="features")(
+        [layers.Conv2D(8, 1, strides=2, padding=one)(joined) for one in ("same", "valid")]
+    )
+    model = enliven(keras.Model(inputs, zoo.through(features, *zoo.classify())), noise(4, *size, 3))
+    explainer = Explainer(model, engine="litert", deterministic=True)
+    assert "DEPTHWISE_CONV_2D" in litert_ops(explainer)
+    check(explainer, model, noise(*size, 3))
+
+
+@pytest.mark.parametrize(
+    ("head", "kind"),
+    [
+        (lambda: [layers.MaxPooling2D((3, 2)), layers.Flatten(), layers.Dense(9, "relu6")], litert.Whole),
+        (lambda: [layers.AveragePooling2D((3, 4)), layers.Flatten(), layers.Dense(9, "sigmoid")], litert.Whole),
+        (lambda: [layers.Flatten(), layers.Dense(9, "relu"), layers.LayerNormalization()], litert.Whole),
+        (lambda: [layers.MaxPooling2D(3, strides=2), layers.Flatten()], litert.TrunkOnly),
+    ],
+)
+def test_heads_run_in_litert_where_they_can(head, kind):
+    model = enliven(zoo.stack(zoo.IMAGE, zoo.conv("features"), *head(), *zoo.classify(layers.Identity)), None)
+    explainer = Explainer(model, engine="litert", deterministic=True)
+    assert isinstance(executable(explainer), kind)
+    for sample in (noise(*zoo.IMAGE), np.ones(zoo.IMAGE, np.float32)):  # A flat image ties every pooling window.
+        check(explainer, model, sample)
+
+
+def test_xla_is_one_computation_with_resident_weights_and_small_results():
+    answers = executable(Explainer(image_model(), engine="xla", deterministic=True)).answers
+    program = answers.function.experimental_get_compiler_ir(noise(1, 20, 28, 3), np.zeros((1, 4), np.float32))("hlo")
+    arguments, results = re.search(r"entry_computation_layout=\{\((.*)\)->\((.*)\)\}", program).groups()
+    assert {"f32[1,20,28,3]", "f32[3,3,3,6]", "f32[120,16]"} <= set(re.findall(r"f32\[.*?\]", arguments))
+    assert re.findall(r"f32\[(.*?)\]", results) == ["1,7,11", "1,2", "1,5", "1,5"]
+    assert not tf.config.experimental.tensor_float_32_execution_enabled()
+
+
+ON_A_SECOND_DEVICE = """
+import tensorflow as tf
+cpu = tf.config.list_physical_devices("CPU")[0]
+tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
+from gradserve_server import Explainer
+from gradserve_server.engines import race
+from tests.engines.test_engines import SERIES, check, executable, noise, series_model
+
+race.is_accelerator = lambda device: device == "CPU:1"
+explainer = Explainer(series_model(), device="CPU:1")
+assert (explainer.info.device, explainer.info.engine, explainer.info.batch_sizes) == ("CPU:1", "xla", (1, 8, 64))
+weights = executable(explainer).answers.concrete.captured_inputs
+assert weights and all(weight.backing_device.endswith("CPU:1") for weight in weights)
+assert executable(explainer).answers(SERIES[None], tf.zeros((1, 4)))[0].backing_device.endswith("CPU:1")
+check(explainer, series_model(), SERIES)
+
+race.ENGINES["xla"] = lambda *_: 1 / 0
+assert check(Explainer(series_model(), device="CPU:1"), series_model(), SERIES).engine == "graph"
+"""
+
+
+def test_the_gpu_path_on_a_second_logical_device(pytestconfig):
+    """Logical devices can be set only before TensorFlow starts, hence the process."""
+    run = subprocess.run(
+        [sys.executable, "-c", ON_A_SECOND_DEVICE], cwd=pytestconfig.rootpath, capture_output=True, text=True
+    )
+    assert run.returncode == 0, run.stderr

@@ -1,0 +1,197 @@
+"""Encoded images and preprocessing. One model returns its input, to show the tensor that it was given."""
+
+import io
+import struct
+import zlib
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from keras import layers
+from PIL import Image, ImageOps
+
+import gradserve
+from gradserve.v1 import explain_pb2 as pb
+from tests.support.eager import assert_close, stretch
+from tests.support.networks import enliven
+from tests.support.serving import serving
+
+ROWS, COLUMNS = np.mgrid[:24, :32]
+PHOTO = Image.fromarray(np.dstack([ROWS * 10, COLUMNS * 8, 250 - ROWS * 4 - COLUMNS * 4]).astype(np.uint8))
+PIXELS = np.asarray(PHOTO, np.float32)
+
+
+def mirror(shape, *opening, **order):
+    inputs = hidden = keras.Input(shape)
+    for layer in [*opening, layers.Conv2D(2, 3, **order), layers.GlobalAveragePooling2D(**order), layers.Dense(2)]:
+        hidden = layer(hidden)
+    return enliven(keras.Model(inputs, {"scores": hidden, "seen": layers.Identity()(inputs)}), None)
+
+
+def brightness(shape, *opening):
+    """Its map is the red channel, so the heat is wherever the photo is red."""
+    model = keras.Sequential([keras.Input(shape), *opening, layers.Conv2D(1, 1), layers.GlobalAveragePooling2D()])
+    model.layers[-2].set_weights([np.array([1.0, 0, 0]).reshape(1, 1, 3, 1), np.zeros(1)])
+    return model
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    folder, colour = tmp_path_factory.mktemp("images"), mirror((24, 32, 3))
+    scaled = {"scale": 0.5, "mean": [1, 2, 3], "std": [2, 4, 8], "channel_order": "bgr"}
+    models = {
+        "raw": (colour, {}),
+        "grey": (mirror((24, 32, 1)), {}),
+        "first": (mirror((3, 24, 32), data_format="channels_first"), scaled),
+        "cropped": (mirror((12, 12, 3)), {"size": [12, 12], "crop": True, "interpolation": "bicubic"}),
+        "own": (mirror((24, 32, 3), layers.Rescaling(1 / 255)), None),
+        "any_size": (mirror((None, None, 3)), {}),
+        "red": (brightness((224, 224, 3)), {"size": [224, 224], "crop": True}),
+        "red_centre": (brightness((24, 32, 3), layers.CenterCrop(12, 16)), None),
+    } | {mode: (colour, mode) for mode in ("caffe", "tf", "torch")}
+    settings = {}
+    for name, (model, preprocessing) in models.items():
+        model.save(folder / f"{name}.keras")
+        settings[name] = {"source": f"{name}.keras", "engine": "graph", "deterministic": True}
+        settings[name] |= {} if preprocessing is None else {"preprocessing": preprocessing}
+    with serving(folder, settings) as server:
+        yield server
+
+
+def encoded(image, kind="PNG", orientation=None, **options):
+    if orientation:
+        options["exif"] = Image.Exif()
+        options["exif"][0x0112] = orientation
+    image.save(file := io.BytesIO(), kind, **options)
+    return file.getvalue()
+
+
+def seen(server, model, sample, **options):
+    return server.client.explain(model, sample, **options).outputs["seen"]
+
+
+LOSSLESS = {"PNG": {}, "WEBP": {"lossless": True, "exact": True}, "BMP": {}, "TIFF": {}}
+BEST_JPEG = {"quality": 100, "subsampling": 0}
+
+
+@pytest.mark.parametrize(
+    ("kind", "mode"),
+    [("PNG", mode) for mode in ("RGB", "L", "P", "RGBA", "LA", "1")]
+    + [("JPEG", mode) for mode in ("RGB", "L", "CMYK")]
+    + [("TIFF", mode) for mode in ("RGB", "L", "P", "RGBA", "CMYK")]
+    + [("WEBP", "RGB"), ("WEBP", "RGBA"), ("BMP", "RGB"), ("BMP", "P"), ("BMP", "L")],
+)
+def test_each_format_and_mode_gives_pillows_pixels(server, kind, mode):
+    image = PHOTO.convert(mode)
+    if "A" in mode:
+        image.putalpha(Image.fromarray((COLUMNS * 8).astype(np.uint8)))
+    content = encoded(image, kind, **LOSSLESS.get(kind, BEST_JPEG))
+    expected = Image.open(io.BytesIO(content)).convert("RGB")
+    np.testing.assert_allclose(seen(server, "raw", content), np.asarray(expected), atol=2 if kind == "JPEG" else 0)
+    np.testing.assert_allclose(seen(server, "grey", content)[..., 0], np.asarray(expected.convert("L")), atol=2)
+
+
+@pytest.mark.parametrize("kind", ["PNG", "TIFF"])
+def test_16_bits_keep_their_precision(server, kind):
+    values = (ROWS * 2000 + COLUMNS * 17).astype(np.uint16)
+    content = encoded(Image.fromarray(values), kind)
+    np.testing.assert_allclose(seen(server, "raw", content), np.dstack([values / 257] * 3), atol=1e-3)
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_a_photo_is_turned_upright(server, kind, orientation):
+    content = encoded(PHOTO, kind, orientation, **LOSSLESS.get(kind, BEST_JPEG))
+    expected = np.asarray(ImageOps.exif_transpose(Image.open(io.BytesIO(content))))
+    assert expected.shape[:2] == ((32, 24) if orientation > 4 else (24, 32))
+    np.testing.assert_allclose(seen(server, "any_size", content), expected, atol=2 if kind == "JPEG" else 0)
+
+
+def test_a_photo_is_stretched_bilinearly_by_default(server):
+    result = server.client.explain("raw", encoded(larger := PHOTO.resize((50, 70))))
+    expected = np.dstack([stretch(np.asarray(channel, float), (24, 32)) for channel in larger.split()])
+    assert_close(result.outputs["seen"], expected)
+    assert (result.heatmap.shape, result.box) == ((24, 32), (0, 0, 50, 70))
+
+
+@pytest.mark.parametrize("mode", ["caffe", "tf", "torch"])
+def test_a_mode_is_keras_own_for_tensors_and_images_alike(server, mode):
+    expected = keras.applications.imagenet_utils.preprocess_input(PIXELS.copy(), mode=mode)
+    for sample in (encoded(PHOTO), PIXELS, np.asarray(PHOTO)):
+        assert_close(seen(server, mode, sample), expected, 1e-6)
+    np.testing.assert_array_equal(seen(server, mode, PIXELS, preprocessed=True), PIXELS)
+
+
+def test_channels_first_with_each_channel_scaled(server):
+    expected = ((PIXELS[..., ::-1] * 0.5 - [1, 2, 3]) / [2, 4, 8]).transpose(2, 0, 1)
+    for sample in (encoded(PHOTO), PIXELS.transpose(2, 0, 1)):
+        assert_close(seen(server, "first", sample), expected, 1e-6)
+
+
+def test_a_model_that_rescales_for_itself_needs_no_settings(server):
+    np.testing.assert_array_equal(seen(server, "own", encoded(PHOTO)), PIXELS)
+
+
+def test_a_cropped_tensors_map_lies_where_the_model_looked(server):
+    expected = keras.ops.image.resize(tf.constant(PIXELS), (12, 12), "bicubic", crop_to_aspect_ratio=True)
+    assert_close(seen(server, "cropped", PIXELS), expected.numpy(), 1e-6)
+    for model, inside in (("red", np.s_[:, 4:28]), ("red_centre", np.s_[6:18, 8:24])):
+        heatmap = server.client.explain(model, PIXELS).heatmap
+        red = np.zeros((24, 32))
+        red[inside] = PIXELS[..., 0][inside]
+        assert_close(heatmap, red / red.max(), 0.01)
+
+
+def test_a_rotated_12_megapixel_photo_from_a_bare_stub(server):
+    upright = np.random.default_rng(0).integers(0, 60, (4000, 3000, 3), np.uint8)
+    upright[1000:1200, 2200:2400, 0] = 255
+    content = encoded(Image.fromarray(np.rot90(upright)), "JPEG", orientation=6, quality=95)
+    assert len(content) > 2**22
+    (answer,) = server.stub.Explain(pb.ExplainRequest(model="red", inputs=[pb.Input(image=content)])).explanations
+    assert answer.box == pb.Box(x=0, y=500, width=3000, height=3000)
+    rows, columns = np.nonzero(np.frombuffer(answer.maps[0].heatmap.data, "<f4").reshape(224, 224) > 0.7)
+    assert answer.box.y + (rows.mean() + 0.5) * answer.box.height / 224 == pytest.approx(1100, abs=10)
+    assert answer.box.x + (columns.mean() + 0.5) * answer.box.width / 224 == pytest.approx(2300, abs=10)
+
+
+def test_any_accepted_photo_fits_a_bare_stubs_limit(server):
+    content = encoded(PHOTO.resize((1600, 1200)))
+    options = pb.Options(top_k=2, tile_channels=True)
+    reply = server.stub.Explain(pb.ExplainRequest(model="any_size", inputs=[pb.Input(image=content)], options=options))
+    (answer,) = reply.explanations
+    height, width, _ = answer.maps[1].heatmap.shape
+    assert width / height == pytest.approx(4 / 3, abs=0.01)
+    assert [output.HasField("tensor") for output in answer.outputs] == [True, False]
+    assert server.client.explain("any_size", content).heatmap.shape == (1200, 1600)
+
+
+def test_too_many_pixels_are_refused_from_the_header_alone(server):
+    header = b"IHDR" + struct.pack(">IIBBBBB", 50_000, 50_000, 8, 2, 0, 0, 0)
+    content = encoded(PHOTO)
+    content = content[:12] + header + struct.pack(">I", zlib.crc32(header)) + content[33:]
+    with pytest.raises(gradserve.ResourceExhausted, match="50000 x 50000 pixels"):
+        server.client.explain("raw", content)
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "BMP", "TIFF"])
+@pytest.mark.parametrize("kept", [0.001, 0.5, 0.95])
+def test_a_file_cut_short_is_refused(server, kind, kept):
+    content = encoded(PHOTO.resize((320, 240)), kind)
+    with pytest.raises(gradserve.InvalidArgument, match=r"damaged|is not a JPEG"):
+        server.client.explain("raw", content[: int(len(content) * kept)])
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "message"),
+    [
+        (encoded(PHOTO, "GIF"), {}, "starting b'GIF8.* is not a JPEG"),
+        (b"", {}, "0 bytes"),
+        (encoded(PHOTO.convert("F"), "TIFF"), {}, "32-bit values"),
+        (encoded(PHOTO), {"preprocessed": True}, "cannot be `preprocessed`"),
+    ],
+    ids=["gif", "empty", "floats", "preprocessed"],
+)
+def test_other_images_are_refused(server, content, options, message):
+    with pytest.raises(gradserve.InvalidArgument, match=message):
+        server.client.explain("raw", content, **options)

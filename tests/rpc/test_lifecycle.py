@@ -1,0 +1,128 @@
+"""Loading, overload, faults and shutdown, on a server whose model stops at a gate that the test holds."""
+
+import os
+import socket
+import threading
+import time
+from pathlib import Path
+
+import grpc
+import keras
+import pytest
+import tensorflow as tf
+import tomli_w
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+import gradserve
+from gradserve.v1 import explain_pb2 as pb
+from gradserve.v1.explain_pb2_grpc import ExplainServiceStub
+from gradserve_server.cli.child import ChildServer
+from tests.support.networks import noise, series_model
+from tests.support.serving import metric, request
+
+SERIES = noise(64, 3)
+HELD, BROKEN = SERIES + 1000, SERIES - 1000
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def gated_model():
+    """Waits for the file "loaded" to load, and for the file "open" to run HELD."""
+    folder = Path(os.environ["GATE_FOLDER"])
+
+    def gate(batch):
+        time.sleep(0.005)  # Too slow to be run on the event loop.
+        if batch.mean() > 500:
+            (folder / "held").touch()
+            wait_until((folder / "open").exists)
+        if batch.mean() < -500:
+            raise RuntimeError("private detail")
+        return batch
+
+    class Gate(keras.layers.Layer):
+        def call(self, inputs):
+            return tf.ensure_shape(tf.numpy_function(gate, [inputs], tf.float32), inputs.shape)
+
+        def compute_output_shape(self, shape):
+            return shape
+
+    wait_until((folder / "loaded").exists)
+    return keras.Sequential([keras.Input((64, 3)), Gate(), series_model()])
+
+
+def test_from_loading_to_shutdown(tmp_path):
+    model = {"source": f"{__name__}:gated_model", "engine": "graph", "deterministic": True, "trust_code": True}
+    (tmp_path / "s.toml").write_text(tomli_w.dumps({"models": {"m": model}, "limits": {"queue_requests": 2}}))
+    with socket.create_server(("127.0.0.1", 0)) as spare:
+        address = f"127.0.0.1:{spare.getsockname()[1]}"
+    server = ChildServer(
+        "--config", str(tmp_path / "s.toml"), "--listen", address, environment={"GATE_FOLDER": str(tmp_path)}
+    )
+    try:
+        with grpc.insecure_channel(address, [("grpc.max_reconnect_backoff_ms", 200)]) as channel:
+            check_loading(channel)
+            (tmp_path / "loaded").touch()
+            server.__enter__()
+            check_internal_error(server)
+            check_overload_and_shutdown(server, ExplainServiceStub(channel), tmp_path)
+    finally:
+        server.stop()
+
+
+def check_loading(channel):
+    health = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(), wait_for_ready=True, timeout=60)
+    assert health.status == health_pb2.HealthCheckResponse.NOT_SERVING
+    call = ExplainServiceStub(channel).Explain.future(request("m", SERIES))
+    assert (call.code().name, call.details()) == ("UNAVAILABLE", "Model 'm' is still loading. Try again shortly.")
+
+
+def check_internal_error(server):
+    with gradserve.Client(server.address) as client:
+        with pytest.raises(gradserve.Internal) as raised:
+            client.explain("", BROKEN)
+        assert "private detail" not in str(raised.value)
+        assert str(raised.value).split("'")[1] in server.log
+        assert "private detail" in server.log
+        assert client.explain("", SERIES).model == "m"
+
+
+def check_overload_and_shutdown(server, stub, folder):
+    computed = metric(server, "gradserve_batch_size_sum")
+    running = stub.Explain.future(request("m", HELD))
+    wait_until((folder / "held").exists)
+    with gradserve.Client(server.address) as client, pytest.raises(gradserve.DeadlineExceeded):
+        client.explain("m", SERIES, timeout=1)
+    wait_until(lambda: metric(server, "gradserve_queue_depth") == 0)
+    cancelled, queued = (stub.Explain.future(request("m", SERIES)) for _ in range(2))
+    wait_until(lambda: metric(server, "gradserve_queue_depth") == 2)
+    refused = stub.Explain.future(request("m", SERIES))
+    assert (refused.code().name, "overloaded" in refused.details()) == ("UNAVAILABLE", True)
+    cancelled.cancel()
+    wait_until(lambda: metric(server, "gradserve_queue_depth") == 1)
+    (folder / "open").touch()
+    assert [running.code().name, queued.code().name] == ["OK", "OK"]
+    assert metric(server, "gradserve_batch_size_sum") == computed + 2
+
+    for name in ("open", "held"):
+        (folder / name).unlink()
+    finished = threading.Event()
+
+    def held_then_silence():
+        yield from [pb.ExplainStreamRequest(request=request("m", HELD))] * 4
+        finished.wait(60)
+
+    stream = stub.ExplainStream(held_then_silence())
+    wait_until(lambda: metric(server, "gradserve_queue_depth") == 3)  # Past the limit: a stream is never refused.
+    server.process.terminate()
+    wait_until(lambda: "Stopping" in server.log)
+    (folder / "open").touch()
+    assert [next(stream).code for _ in range(4)] == [0] * 4
+    with pytest.raises(grpc.RpcError, match="shutting down"):
+        next(stream)
+    finished.set()
+    assert server.process.wait(60) == 0

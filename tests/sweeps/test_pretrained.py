@@ -1,0 +1,61 @@
+"""Pretrained models from Hugging Face, on the demo's photo."""
+
+from importlib.resources import files
+
+import cv2
+import keras_hub
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from tests.support.eager import assert_close, gradcam, stretch
+from tests.support.serving import serving
+
+pytestmark = pytest.mark.sweep
+
+RESNET, VIT = "hf://timm/resnet50.a1_in1k", "hf://google/vit-base-patch16-224"
+PHOTO = files("gradserve_server.cli").joinpath("chelsea.png").read_bytes()
+PIXELS = cv2.imdecode(np.frombuffer(PHOTO, np.uint8), cv2.IMREAD_COLOR_RGB)
+CATS = range(281, 286)
+
+
+def assert_follows_the_cat(client, model):
+    """The cat fills its photo, so it is also shrunk into each corner of a grey one."""
+    assert client.explain(model, PHOTO).target in CATS
+    for corner in (np.s_[:128, :128], np.s_[:128, -128:], np.s_[-128:, :128], np.s_[-128:, -128:]):
+        canvas = np.full((224, 224, 3), 128, np.uint8)
+        canvas[corner] = cv2.resize(PIXELS[:, 75:375], (128, 128), interpolation=cv2.INTER_AREA)
+        result = client.explain(model, canvas)
+        share = result.heatmap[corner].sum() / result.heatmap.sum()
+        print(f"{model}: {result.label}, {share:.0%} of the heat on the cat's 33% of the picture")
+        assert result.target in CATS
+        assert share > 0.5
+
+
+def test_resnet_50_matches_eager_on_each_engine(tmp_path):
+    model = keras_hub.models.ImageClassifier.from_preset(RESNET)
+    engines = ("graph", "xla", "litert")
+    with serving(tmp_path, {engine: {"source": RESNET, "engine": engine} for engine in engines}) as server:
+        for pixels in (PIXELS, PIXELS[::-1], PIXELS[50:200, 100:300], 255 - PIXELS):
+            photo = cv2.imencode(".png", pixels[..., ::-1])[1].tobytes()
+            expected = gradcam(model, model.preprocessor(pixels[None].astype(np.float32))[0], "stack3_block2_out")
+            for engine in engines:
+                result = server.client.explain(engine, photo)
+                print(f"{engine}: {np.abs(result.heatmap - stretch(expected.map, (224, 224))).max():.1e}")
+                assert (result.engine, result.target) == (engine, expected.target)
+                assert_close(result.heatmap, stretch(expected.map, (224, 224)))
+        assert server.client.explain("litert", PHOTO).label == "Egyptian_cat"
+        assert_follows_the_cat(server.client, "litert")
+
+
+def test_vit_matches_eager_where_its_patches_last_reach_the_score(tmp_path):
+    model = keras_hub.models.ImageClassifier.from_preset(VIT)
+    layer = model.backbone.get_layer("vit_encoder").encoder_layers[-1].layer_norm_1
+    image = tf.image.resize(PIXELS, (224, 224), antialias=True).numpy() / 127.5 - 1
+    expected = gradcam(model, image, layer, view=lambda calls: calls[0][0, 1:].reshape(14, 14, -1))
+    with serving(tmp_path, {"vit": {"source": VIT}}) as server:
+        result = server.client.explain("vit", PHOTO, resize=False)
+        print(f"{result.layer} on {result.engine}: {np.abs(result.heatmap - expected.map).max():.1e}")
+        assert_close(result.heatmap, expected.map)
+        assert result.label == "Egyptian cat"
+        assert_follows_the_cat(server.client, "vit")
