@@ -72,7 +72,11 @@ def server(folder, empty_cache):
         "open": {"source": "open.keras", "shapes": [[40, 1]], "engine": "litert"},
         "xla": {"source": "image.keras", "engine": "xla"},
     }
-    with serving(folder, settings, limits={"batch": 64, "open_positions": 100_000, "reply_bytes": 2**22}) as server:
+    with serving(
+        folder,
+        settings,
+        limits={"batch": 64, "open_positions": 100_000, "reply_bytes": 2**22, "message_bytes": 2**21, "top_k": 4},
+    ) as server:
         yield server
 
 

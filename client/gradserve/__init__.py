@@ -8,6 +8,7 @@ from gradserve.errors import (
     InvalidArgument,
     NotFound,
     ResourceExhausted,
+    Unauthenticated,
     Unavailable,
 )
 from gradserve.options import Options
@@ -29,5 +30,6 @@ __all__ = [
     "OutputInfo",
     "ResourceExhausted",
     "Result",
+    "Unauthenticated",
     "Unavailable",
 ]

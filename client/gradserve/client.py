@@ -20,11 +20,23 @@ DEFAULT_ADDRESS = "127.0.0.1:50051"
 class Client:
     """A connection to a gradserve server. One client may be shared between threads.
 
+    `credentials`, from `grpc.ssl_channel_credentials`, turn TLS on. `token` is sent with every call.
     `timeout` is in seconds. `version` 0 is the version in service. Failures raise `gradserve.Error`.
     """
 
-    def __init__(self, address: str = DEFAULT_ADDRESS) -> None:
-        self._channel = grpc.insecure_channel(address, options=[("grpc.max_receive_message_length", -1)])
+    def __init__(
+        self,
+        address: str = DEFAULT_ADDRESS,
+        *,
+        token: str | None = None,
+        credentials: grpc.ChannelCredentials | None = None,
+    ) -> None:
+        options = [("grpc.max_receive_message_length", -1)]
+        if credentials:
+            self._channel = grpc.secure_channel(address, credentials, options)
+        else:
+            self._channel = grpc.insecure_channel(address, options)
+        self._metadata = (("authorization", f"Bearer {token.strip()}"),) if token else ()
         self._stub = ExplainServiceStub(self._channel)
 
     def __enter__(self) -> Self:
@@ -91,7 +103,7 @@ class Client:
             except Exception as error:  # gRPC would swallow it and cancel the answers still to come.
                 source_failure.append(error)
 
-        replies = self._stub.ExplainStream(requests(), timeout=timeout)
+        replies = self._stub.ExplainStream(requests(), timeout=timeout, metadata=self._metadata)
         try:
             with _own_errors():
                 for reply in replies:
@@ -106,12 +118,14 @@ class Client:
 
     def list_models(self, *, timeout: float | None = None) -> list[ModelInfo]:
         with _own_errors():
-            reply = self._stub.ListModels(pb.ListModelsRequest(), timeout=timeout)
+            reply = self._stub.ListModels(pb.ListModelsRequest(), timeout=timeout, metadata=self._metadata)
         return [messages.read_model_info(info) for info in reply.models]
 
     def get_model(self, model: str, *, version: int = 0, timeout: float | None = None) -> ModelInfo:
         with _own_errors():
-            reply = self._stub.GetModel(pb.GetModelRequest(model=model, version=version), timeout=timeout)
+            reply = self._stub.GetModel(
+                pb.GetModelRequest(model=model, version=version), timeout=timeout, metadata=self._metadata
+            )
         return messages.read_model_info(reply.model)
 
     def _call(
@@ -120,7 +134,7 @@ class Client:
         request = pb.ExplainRequest()
         messages.write_request(request, model, version, entries, count, options)
         with _own_errors():
-            return messages.read_results(self._stub.Explain(request, timeout=timeout))
+            return messages.read_results(self._stub.Explain(request, timeout=timeout, metadata=self._metadata))
 
 
 @contextmanager

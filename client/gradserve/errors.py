@@ -33,6 +33,12 @@ class Unavailable(Error):
     code = StatusCode.UNAVAILABLE
 
 
+class Unauthenticated(Error):
+    """The server wants a token, and got none or a wrong one."""
+
+    code = StatusCode.UNAUTHENTICATED
+
+
 class DeadlineExceeded(Error):
     """No answer came within the timeout."""
 

@@ -1,4 +1,4 @@
-"""The server's own failure, and the wording that its messages share."""
+"""The server's own failures, and the wording that its messages share."""
 
 import difflib
 import re
@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from grpc import StatusCode
 
-from gradserve import Error
+from gradserve import Error, Unavailable
 
 _MAX_QUOTED = 80
 _MAX_CAUSE = 400
@@ -16,6 +16,14 @@ class LoadError(Error):
     """A model, its settings or the server cannot be set up."""
 
     code = StatusCode.FAILED_PRECONDITION
+
+
+class Refusal(Unavailable):
+    """A request turned away for now. `reason` labels it in the metrics."""
+
+    def __init__(self, reason: str, message: str) -> None:
+        super().__init__(message)
+        self.reason = reason
 
 
 def quote(text: str) -> str:

@@ -1,9 +1,14 @@
 """Every Prometheus metric. Label values come from the server's own names, never from a request."""
 
+import functools
+import time
+from collections.abc import Callable
+
 from prometheus_client import Counter, Gauge, Histogram
 
 UNKNOWN_MODEL = "_unknown"  # No model can have this name.
-_SECONDS = (*(0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05), *(0.1, 0.25, 0.5, 1, 2.5, 5, 10))
+RPCS = ("Explain", "ExplainStream", "GetModel", "ListModels")
+_SECONDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
 _STAGE_SECONDS = (0.000025, 0.00005, *_SECONDS)
 
 REQUESTS = Counter("gradserve_requests", "Calls and stream messages answered.", ["model", "rpc", "code"])
@@ -26,5 +31,50 @@ QUEUE_DEPTH = Gauge("gradserve_queue_depth", "Requests waiting for the engine.",
 COMPILATIONS = Counter(
     "gradserve_compilations", "Functions traced, compiled or loaded from the cache.", ["model", "engine"]
 )
+QUEUE_CAPACITY = Gauge("gradserve_queue_capacity", "The queue depth at which unary calls are refused.", ["model"])
+IN_FLIGHT = Gauge("gradserve_in_flight_requests", "Requests accepted and not yet answered.", ["model"])
+REFUSALS = Counter("gradserve_refusals", "Requests turned away, by reason.", ["model", "reason"])
+MODEL_LOADS = Counter("gradserve_model_loads", "Attempts to load a version, by result.", ["model", "result"])
+MODEL_LOAD_FAILING = Gauge(
+    "gradserve_model_load_failing", "1 while a version that should serve does not load.", ["model"]
+)
+GPU_MEMORY = Gauge("gradserve_gpu_memory_bytes", "Memory that TensorFlow has in use on a GPU.", ["device"])
+MAPS = Counter("gradserve_maps", "Maps returned.", ["model"])
 BLANK_MAPS = Counter("gradserve_blank_maps", "Maps in which nothing was positive.", ["model"])
 MODEL_INFO = Gauge("gradserve_model_info", "1 for each model in service.", ["model", "version", "engine", "device"])
+
+
+def start_series(model: str, queue_depth: Callable[[], float]) -> None:
+    """Starts counters at 0, or `rate` would miss the first event of each."""
+    QUEUE_DEPTH.labels(model).set_function(queue_depth)
+    for metric in (IN_FLIGHT, MODEL_LOAD_FAILING, MAPS, BLANK_MAPS):
+        metric.labels(model)
+    for result in ("ok", "failed"):
+        MODEL_LOADS.labels(model, result)
+    for reason in ("overloaded", "too_large", "loading", "draining"):
+        REFUSALS.labels(model, reason)
+    for code in ("OK", "INTERNAL"):
+        REQUESTS.labels(model, "Explain", code)
+
+
+def count_call(model: str, rpc: str, code: str, started: float) -> None:
+    requests, duration = _call_series(model, rpc, code)
+    requests.inc()
+    duration.observe(time.perf_counter() - started)
+
+
+class ModelSeries:
+    """The series that every request updates, looked up once, since a look-up costs more than an update."""
+
+    def __init__(self, model: str) -> None:
+        self.in_flight, self.maps, self.blank_maps = (
+            IN_FLIGHT.labels(model),
+            MAPS.labels(model),
+            BLANK_MAPS.labels(model),
+        )
+        self.stages = [STAGE_DURATION.labels(model, stage) for stage in ("decode", "queue", "compute", "encode")]
+
+
+@functools.cache
+def _call_series(model: str, rpc: str, code: str) -> tuple[Counter, Histogram]:
+    return REQUESTS.labels(model, rpc, code), REQUEST_DURATION.labels(model, rpc)

@@ -7,6 +7,7 @@ import sys
 
 import tensorflow as tf
 
+from gradserve_server import metrics
 from gradserve_server.errors import LoadError, suggest
 
 
@@ -17,11 +18,14 @@ def choose_device(wanted: str | None) -> str:
         with contextlib.suppress(RuntimeError, ValueError):  # The caller's program has set the GPU up already.
             tf.config.experimental.set_memory_growth(gpu, True)
     devices = [device.name.removeprefix("/device:") for device in tf.config.list_logical_devices()]
-    if wanted is None:
-        return "GPU:0" if "GPU:0" in devices else "CPU:0"
-    if wanted.upper() not in devices:
-        raise LoadError(f"TensorFlow sees no device {wanted!r}. {suggest(wanted, devices)}")
-    return wanted.upper()
+    device = (wanted or ("GPU:0" if "GPU:0" in devices else "CPU:0")).upper()
+    if device not in devices:
+        raise LoadError(f"TensorFlow sees no device {wanted!r}. {suggest(device, devices)}")
+    if device.startswith("GPU"):
+        metrics.GPU_MEMORY.labels(device).set_function(
+            lambda: tf.config.experimental.get_memory_info(device)["current"]
+        )
+    return device
 
 
 def release_memory() -> None:

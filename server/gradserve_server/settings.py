@@ -12,7 +12,7 @@ from pydantic import Field, PositiveInt, StrictInt
 
 from gradserve_server.errors import LoadError, quote, suggest
 
-_MODEL_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,127}")
+MODEL_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,127}")
 _TYPE_NAME = re.compile(r"\[|^(str|int|float)$")
 PerChannel = pydantic.FiniteFloat | Annotated[tuple[pydantic.FiniteFloat, ...], Field(min_length=1)]
 
@@ -87,15 +87,14 @@ class ModelSettings(OutputSettings, frozen=True):
     outputs: dict[str, OutputSettings] = {}
     inputs: dict[str, InputSettings] = {}
     layers: tuple[str, ...] = ()
-    shapes: Annotated[
-        tuple[tuple[PositiveInt, ...] | dict[str, tuple[PositiveInt, ...]], ...], Field(max_length=16)
-    ] = ()
+    shapes: tuple[tuple[PositiveInt, ...] | dict[str, tuple[PositiveInt, ...]], ...] = ()
     preprocessing: tuple[Preprocessing, ...] = ()
     engine: Literal["litert", "xla", "graph"] | None = None
     device: str | None = None
     deterministic: bool = False
     custom_objects: dict[str, Any] = {}
     trust_code: pydantic.StrictBool = False
+    versions_kept: PositiveInt = 1
 
     @pydantic.field_validator("preprocessing", mode="before")
     @classmethod
@@ -110,8 +109,13 @@ class Limits(_Table, frozen=True):
     batch: PositiveInt = 1024
     pixels: PositiveInt = 2**27
     open_positions: PositiveInt = 2**22
+    top_k: PositiveInt = 1000
+    compiled_shapes: PositiveInt = 16
+    streams: PositiveInt = 1024
     queue_requests: PositiveInt = 1024
     queue_bytes: PositiveInt = 2**30
+    drain_seconds: PositiveInt = 22  # With three to flush replies, this is under Kubernetes' default of 30.
+    connection_age_seconds: Annotated[int, Field(gt=0, lt=2**21)] = 300
 
 
 class Settings(_Table, frozen=True):
@@ -121,7 +125,7 @@ class Settings(_Table, frozen=True):
     @pydantic.model_validator(mode="after")
     def _check_models(self) -> Self:
         for name, model in self.models.items():
-            if not _MODEL_NAME.fullmatch(name):
+            if not MODEL_NAME.fullmatch(name):
                 raise ValueError(f"{quote(name)} cannot name a model. Use letters, digits, '_', '.' and '-'.")
             if model.source is None:
                 raise ValueError(f"models.{name} has no source.")

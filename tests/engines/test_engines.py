@@ -1,6 +1,8 @@
 """The race, the cache, the device and LiteRT's rewritten ops, through `Explainer`."""
 
+import os
 import re
+import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -18,6 +20,7 @@ from tests.support.eager import assert_close, gradcam, signed_map
 from tests.support.networks import enliven, image_model, noise, series_model
 
 SERIES = noise(64, 3)
+STOP_CONVERTER = conversion.stop
 
 
 @pytest.fixture(autouse=True)
@@ -92,6 +95,16 @@ def test_engines_that_fail_or_disagree_are_dropped(monkeypatch, conversions, mod
     assert check(Explainer(models["series"]), models["series"], SERIES).engine == "graph"
     with pytest.raises(LoadError, match="'litert' cannot run it: it disagrees with the plain graph"):
         Explainer(models["series"], engine="litert")
+
+
+@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["crash", "hang"])
+def test_a_conversion_that_dies_costs_that_engine_and_only_this_once(monkeypatch, conversions, models, fault):
+    with monkeypatch.context() as patch:
+        patch.setattr(conversion, "stop", STOP_CONVERTER)
+        patch.setattr(conversion, "_TIMEOUT_SECONDS", 2)
+        patch.setattr(conversion, "_convert_here", lambda *_: os.kill(os.getpid(), int(fault)))
+        assert check(Explainer(models["series"], deterministic=True), models["series"], SERIES).engine != "litert"
+    assert not list(cache.folder().glob("*"))
 
 
 def test_the_fastest_engine_wins(monkeypatch, conversions, models):

@@ -1,7 +1,7 @@
 """Loading, overload, faults and shutdown, on a server whose model stops at a gate that the test holds."""
 
+import json
 import os
-import socket
 import threading
 import time
 from pathlib import Path
@@ -18,17 +18,10 @@ from gradserve.v1 import explain_pb2 as pb
 from gradserve.v1.explain_pb2_grpc import ExplainServiceStub
 from gradserve_server.cli.child import ChildServer
 from tests.support.networks import noise, series_model
-from tests.support.serving import metric, request
+from tests.support.serving import free_address, metric, probe, request, wait_until
 
 SERIES = noise(64, 3)
 HELD, BROKEN = SERIES + 1000, SERIES - 1000
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
 
 
 def gated_model():
@@ -57,17 +50,19 @@ def gated_model():
 
 def test_from_loading_to_shutdown(tmp_path):
     model = {"source": f"{__name__}:gated_model", "engine": "graph", "deterministic": True, "trust_code": True}
-    (tmp_path / "s.toml").write_text(tomli_w.dumps({"models": {"m": model}, "limits": {"queue_requests": 2}}))
-    with socket.create_server(("127.0.0.1", 0)) as spare:
-        address = f"127.0.0.1:{spare.getsockname()[1]}"
-    server = ChildServer(
-        "--config", str(tmp_path / "s.toml"), "--listen", address, environment={"GATE_FOLDER": str(tmp_path)}
+    (tmp_path / "s.toml").write_text(
+        tomli_w.dumps({"models": {"m": model}, "limits": {"queue_requests": 2, "streams": 2}})
     )
+    address, metrics_address = free_address(), free_address()
+    arguments = ["--config", str(tmp_path / "s.toml"), "--listen", address, "--metrics-listen", metrics_address]
+    server = ChildServer(*arguments, "--log-format", "json", environment={"GATE_FOLDER": str(tmp_path)})
     try:
         with grpc.insecure_channel(address, [("grpc.max_reconnect_backoff_ms", 200)]) as channel:
             check_loading(channel)
+            assert [probe(f"http://{metrics_address}", path) for path in ("/livez", "/readyz")] == [200, 503]
             (tmp_path / "loaded").touch()
             server.__enter__()
+            assert [probe(server.metrics_url, path) for path in ("/livez", "/readyz", "/other")] == [200, 200, 404]
             check_internal_error(server)
             check_overload_and_shutdown(server, ExplainServiceStub(channel), tmp_path)
     finally:
@@ -78,7 +73,7 @@ def check_loading(channel):
     health = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(), wait_for_ready=True, timeout=60)
     assert health.status == health_pb2.HealthCheckResponse.NOT_SERVING
     call = ExplainServiceStub(channel).Explain.future(request("m", SERIES))
-    assert (call.code().name, call.details()) == ("UNAVAILABLE", "Model 'm' is still loading. Try again shortly.")
+    assert (call.code().name, call.details()) == ("UNAVAILABLE", "Model 'm' has not loaded yet. Try again shortly.")
 
 
 def check_internal_error(server):
@@ -86,8 +81,8 @@ def check_internal_error(server):
         with pytest.raises(gradserve.Internal) as raised:
             client.explain("", BROKEN)
         assert "private detail" not in str(raised.value)
-        assert str(raised.value).split("'")[1] in server.log
-        assert "private detail" in server.log
+        (logged,) = (json.loads(line) for line in server.log.splitlines() if "private detail" in line)
+        assert logged["request_id"] in str(raised.value)
         assert client.explain("", SERIES).model == "m"
 
 
@@ -102,6 +97,7 @@ def check_overload_and_shutdown(server, stub, folder):
     wait_until(lambda: metric(server, "gradserve_queue_depth") == 2)
     refused = stub.Explain.future(request("m", SERIES))
     assert (refused.code().name, "overloaded" in refused.details()) == ("UNAVAILABLE", True)
+    assert metric(server, "gradserve_refusals_total", reason="overloaded") == 1
     cancelled.cancel()
     wait_until(lambda: metric(server, "gradserve_queue_depth") == 1)
     (folder / "open").touch()
@@ -113,16 +109,23 @@ def check_overload_and_shutdown(server, stub, folder):
     finished = threading.Event()
 
     def held_then_silence():
-        yield from [pb.ExplainStreamRequest(request=request("m", HELD))] * 4
+        yield from [pb.ExplainStreamRequest(request=request("m", HELD))] * 2
         finished.wait(60)
 
-    stream = stub.ExplainStream(held_then_silence())
+    streams = [stub.ExplainStream(held_then_silence()) for _ in range(2)]
     wait_until(lambda: metric(server, "gradserve_queue_depth") == 3)  # Past the limit: a stream is never refused.
+    assert metric(server, "gradserve_in_flight_requests") == 4
+    with pytest.raises(grpc.RpcError, match="limits.streams"):
+        next(stub.ExplainStream(iter([])))
+
     server.process.terminate()
     wait_until(lambda: "Stopping" in server.log)
+    assert (probe(server.metrics_url, "/livez"), probe(server.metrics_url, "/readyz")) == (200, 503)
+    assert stub.Explain.future(request("m", SERIES)).code().name == "UNAVAILABLE"
     (folder / "open").touch()
-    assert [next(stream).code for _ in range(4)] == [0] * 4
-    with pytest.raises(grpc.RpcError, match="shutting down"):
-        next(stream)
+    for stream in streams:
+        assert [next(stream).code for _ in range(2)] == [0, 0]
+        with pytest.raises(grpc.RpcError, match="shutting down"):
+            next(stream)
     finished.set()
     assert server.process.wait(60) == 0

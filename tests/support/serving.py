@@ -1,5 +1,9 @@
 """Real servers for tests."""
 
+import socket
+import time
+import urllib.error
+import urllib.parse
 import urllib.request
 from contextlib import contextmanager
 
@@ -14,12 +18,12 @@ from gradserve_server.cli.child import ChildServer
 
 
 @contextmanager
-def serving(folder, models, **tables):
+def serving(folder, models, *arguments, **tables):
     """The server gains `client` and `stub`."""
     config = folder / "settings.toml"
     config.write_text(tomli_w.dumps({"models": models, **tables}))
     with (
-        ChildServer("--config", str(config)) as server,
+        ChildServer("--config", str(config), *arguments) as server,
         gradserve.Client(server.address) as server.client,
         grpc.insecure_channel(server.address) as server.channel,
     ):
@@ -34,6 +38,26 @@ def samples(server):
 
 def metric(server, name, **labels):
     return sum(one.value for one in samples(server) if one.name == name and labels.items() <= one.labels.items())
+
+
+def probe(url, path):
+    try:
+        with urllib.request.urlopen(urllib.parse.urljoin(url, path)) as page:
+            return page.status
+    except urllib.error.HTTPError as error:
+        return error.code
+
+
+def free_address():
+    with socket.create_server(("127.0.0.1", 0)) as spare:
+        return f"127.0.0.1:{spare.getsockname()[1]}"
+
+
+def wait_until(condition, seconds=90):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "It never came true."
+        time.sleep(0.02)
 
 
 def request(model, array, **fields):

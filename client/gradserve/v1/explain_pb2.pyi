@@ -276,7 +276,7 @@ class ExplainRequest(_message.Message):
     name is NOT_FOUND.
     """
     version: _builtins.int
-    """The model's version. Default 0: the one in service. Any other that is not
+    """The model's version. Default 0: the newest in service. Any other that is not
     loaded is NOT_FOUND.
     """
     request_id: _builtins.str

@@ -33,6 +33,7 @@ class ExplainServiceStub(object):
     NOT_FOUND           no such model or version
     RESOURCE_EXHAUSTED  too large; do not retry
     UNAVAILABLE         overloaded, loading or draining; retry
+    UNAUTHENTICATED     the server wants `authorization: Bearer TOKEN`
     INTERNAL            the server's fault; the message holds the request id
     """
 
@@ -72,6 +73,7 @@ class ExplainServiceServicer(object):
     NOT_FOUND           no such model or version
     RESOURCE_EXHAUSTED  too large; do not retry
     UNAVAILABLE         overloaded, loading or draining; retry
+    UNAUTHENTICATED     the server wants `authorization: Bearer TOKEN`
     INTERNAL            the server's fault; the message holds the request id
     """
 
@@ -92,7 +94,7 @@ class ExplainServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def ListModels(self, request, context):
-        """Describes every model that is ready.
+        """Describes the newest version of every model that is ready.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -144,6 +146,7 @@ class ExplainService(object):
     NOT_FOUND           no such model or version
     RESOURCE_EXHAUSTED  too large; do not retry
     UNAVAILABLE         overloaded, loading or draining; retry
+    UNAUTHENTICATED     the server wants `authorization: Bearer TOKEN`
     INTERNAL            the server's fault; the message holds the request id
     """
 

@@ -34,6 +34,7 @@ class ExplainServiceStub:
       NOT_FOUND           no such model or version
       RESOURCE_EXHAUSTED  too large; do not retry
       UNAVAILABLE         overloaded, loading or draining; retry
+      UNAUTHENTICATED     the server wants `authorization: Bearer TOKEN`
       INTERNAL            the server's fault; the message holds the request id
     """
 
@@ -49,7 +50,7 @@ class ExplainServiceStub:
     flow control and never refused.
     """
     ListModels: _grpc.UnaryUnaryMultiCallable[_explain_pb2.ListModelsRequest, _explain_pb2.ListModelsResponse]
-    """Describes every model that is ready."""
+    """Describes the newest version of every model that is ready."""
     GetModel: _grpc.UnaryUnaryMultiCallable[_explain_pb2.GetModelRequest, _explain_pb2.GetModelResponse]
     """Describes one model."""
 
@@ -62,6 +63,7 @@ class ExplainServiceAsyncStub(ExplainServiceStub):
       NOT_FOUND           no such model or version
       RESOURCE_EXHAUSTED  too large; do not retry
       UNAVAILABLE         overloaded, loading or draining; retry
+      UNAUTHENTICATED     the server wants `authorization: Bearer TOKEN`
       INTERNAL            the server's fault; the message holds the request id
     """
 
@@ -74,7 +76,7 @@ class ExplainServiceAsyncStub(ExplainServiceStub):
     flow control and never refused.
     """
     ListModels: _aio.UnaryUnaryMultiCallable[_explain_pb2.ListModelsRequest, _explain_pb2.ListModelsResponse]  # type: ignore[assignment]
-    """Describes every model that is ready."""
+    """Describes the newest version of every model that is ready."""
     GetModel: _aio.UnaryUnaryMultiCallable[_explain_pb2.GetModelRequest, _explain_pb2.GetModelResponse]  # type: ignore[assignment]
     """Describes one model."""
 
@@ -86,6 +88,7 @@ class ExplainServiceServicer(metaclass=_abc_1.ABCMeta):
       NOT_FOUND           no such model or version
       RESOURCE_EXHAUSTED  too large; do not retry
       UNAVAILABLE         overloaded, loading or draining; retry
+      UNAUTHENTICATED     the server wants `authorization: Bearer TOKEN`
       INTERNAL            the server's fault; the message holds the request id
     """
 
@@ -114,7 +117,7 @@ class ExplainServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _explain_pb2.ListModelsRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_explain_pb2.ListModelsResponse, _abc.Awaitable[_explain_pb2.ListModelsResponse]]:
-        """Describes every model that is ready."""
+        """Describes the newest version of every model that is ready."""
 
     @_abc_1.abstractmethod
     def GetModel(

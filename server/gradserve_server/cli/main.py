@@ -32,6 +32,17 @@ def _parser() -> argparse.ArgumentParser:
     serve.add_argument("--listen", default=DEFAULT_ADDRESS, metavar="HOST:PORT", help="default: %(default)s")
     serve.add_argument("--metrics-listen", default="127.0.0.1:9464", metavar="HOST:PORT", help="default: %(default)s")
 
+    serve.add_argument("--repository", type=Path, metavar="DIR", help="serve DIR/NAME/VERSION/, and follow its changes")
+    serve.add_argument("--tls-cert", type=Path, metavar="FILE", help="the server's certificate chain, as PEM")
+    serve.add_argument("--tls-key", type=Path, metavar="FILE", help="its private key, as PEM")
+    serve.add_argument("--tls-client-ca", type=Path, metavar="FILE", help="require client certificates signed by these")
+    serve.add_argument("--token-file", type=Path, metavar="FILE", help="require one of these bearer tokens, one a line")
+    serve.add_argument(
+        "--allow-unauthenticated", action="store_true", help="listen beyond loopback without tokens or mutual TLS"
+    )
+    serve.add_argument("--log-format", choices=["text", "json"], default="text", help="default: %(default)s")
+    serve.add_argument("--log-requests", action="store_true", help="log each request's id, model, code and time")
+
     inspect = commands.add_parser("inspect", parents=[model_options], help="show a model's inputs, outputs and layers")
     inspect.add_argument("source", metavar="SOURCE", help=f"{_SOURCE_HELP}; or a model's name in --config")
     inspect.add_argument("--engines", action="store_true", help="build and time each engine, and fill the cache")

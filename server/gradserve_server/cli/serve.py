@@ -2,29 +2,53 @@
 
 import argparse
 import logging
+import os
 
 import uvloop
+from pythonjsonlogger.json import JsonFormatter
 
 from gradserve_server.cli.sources import read_settings
 from gradserve_server.errors import LoadError
+from gradserve_server.rpc.access import Access
 
 READY = "Ready on "
 
 
 def run(arguments: argparse.Namespace) -> None:
     settings, folder = read_settings(arguments, _named_sources(arguments.models))
-    if not settings.models:
+    if not (settings.models or arguments.repository):
         raise LoadError(
             "There is no model to serve. Type `gradserve serve NAME=SOURCE`, such as "
-            "`gradserve serve mine=model.keras`, or `gradserve serve --config FILE.toml`."
+            "`gradserve serve mine=model.keras`, or give --config FILE.toml or --repository DIR."
         )
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("gradserve_server").setLevel(logging.INFO)
+    _set_up_logging(arguments)
+    tls_files = (arguments.tls_cert, arguments.tls_key, arguments.tls_client_ca)
+    access = Access(arguments.listen, *tls_files, arguments.token_file, arguments.allow_unauthenticated)
 
-    from gradserve_server.rpc.server import serve  # Slow: it imports TensorFlow.
+    from gradserve_server.rpc.server import Server  # Slow: it imports TensorFlow.
+
+    async def serve() -> None:
+        await Server(settings, folder, arguments.repository, access).run(arguments.metrics_listen, _announce)
 
     logging.getLogger("tensorflow").setLevel(logging.ERROR)
-    uvloop.run(serve(settings, folder, arguments.listen, arguments.metrics_listen, _announce))
+    status = 0
+    try:
+        uvloop.run(serve())
+    except LoadError as error:
+        logging.getLogger(__name__).error("%s", error)
+        status = 1
+    # Python's own exit would wait for a run, or crash in a load, that nobody wants any more.
+    logging.shutdown()
+    os._exit(status)
+
+
+def _set_up_logging(arguments: argparse.Namespace) -> None:
+    fields = "%(asctime)s %(levelname)s %(message)s"
+    handler = logging.StreamHandler()
+    handler.setFormatter(JsonFormatter(fields) if arguments.log_format == "json" else logging.Formatter(fields))
+    logging.basicConfig(handlers=[handler])
+    logging.captureWarnings(True)
+    logging.getLogger("gradserve_server").setLevel(logging.DEBUG if arguments.log_requests else logging.INFO)
 
 
 def _announce(address: str, metrics_address: str) -> None:

@@ -7,7 +7,9 @@ import contextlib
 import dataclasses
 import os
 import threading
+import time
 from concurrent.futures import BrokenExecutor
+from pathlib import Path
 
 import loky
 import tensorflow as tf
@@ -52,11 +54,24 @@ def _child() -> loky.ProcessPoolExecutor:
     """Kept between conversions, since a model needs several and TensorFlow is slow to import."""
     if not _children:
         environment = {"CUDA_VISIBLE_DEVICES": "", "TF_CPP_MIN_LOG_LEVEL": "3", "TF_ENABLE_ONEDNN_OPTS": "0"}
-        _children.append(loky.ProcessPoolExecutor(1, initializer=_silence, env=environment))
+        _children.append(
+            loky.ProcessPoolExecutor(1, initializer=_set_up_child, initargs=(os.getpid(),), env=environment)
+        )
     return _children[0]
 
 
-def _silence() -> None:
+def _set_up_child(parent: int) -> None:
+    """It yields to requests, is the first to go if memory runs out, and does not outlive the server."""
+
+    def follow_parent() -> None:
+        while os.getppid() == parent:
+            time.sleep(1)
+        os._exit(1)
+
+    threading.Thread(target=follow_parent, daemon=True).start()
+    os.nice(10)
+    with contextlib.suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("1000")
     nowhere = os.open(os.devnull, os.O_WRONLY)
     os.dup2(nowhere, 1)
     os.dup2(nowhere, 2)

@@ -124,6 +124,8 @@ class Job:
             raise InvalidArgument(
                 f"Model {self.model.name!r} takes a top_k from 1 to {classes} but got {options.top_k}."
             )
+        if options.top_k > (limit := self.model.limits.top_k):
+            raise ResourceExhausted(f"A top_k of {options.top_k} is past the limit of {limit} (limits.top_k).")
         return int(options.top_k)
 
     def _mask(self, options: Options) -> Array | None:

@@ -77,6 +77,8 @@ class Model:
     ) -> None:
         self.name, self.version, self.settings, self.limits, self.device = name, 1, settings, limits, device
         self.compiled_shapes = _shapes_to_compile(traced, settings)
+        if len(self.compiled_shapes) > limits.compiled_shapes:
+            raise LoadError(f"`shapes` is past the limit of {limits.compiled_shapes} (limits.compiled_shapes).")
         self.analysis = analyse(traced, self.compiled_shapes[0] if self.compiled_shapes else None)
         self.inputs = [Input(name, self.analysis, place, limits) for place in range(len(traced.inputs))]
         for preprocessing in settings.preprocessing:

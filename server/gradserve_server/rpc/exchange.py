@@ -1,6 +1,5 @@
 """One request, from its bytes to its reply's bytes, counted exactly once."""
 
-import asyncio
 import functools
 import logging
 import random
@@ -8,15 +7,15 @@ import time
 
 from google.protobuf.message import DecodeError
 from grpc import StatusCode
-from prometheus_client import Counter, Histogram
 
-from gradserve import Error, Internal, InvalidArgument, wire
+from gradserve import Error, Internal, InvalidArgument, ResourceExhausted, wire
 from gradserve.v1 import explain_pb2 as pb
 from gradserve_server import metrics
+from gradserve_server.errors import Refusal
 from gradserve_server.models.jobs import Job
 from gradserve_server.models.model import Model
 from gradserve_server.rpc import messages
-from gradserve_server.scheduling.batcher import Ticket
+from gradserve_server.scheduling.batcher import Batcher, Ticket
 from gradserve_server.scheduling.registry import Registry
 
 _MAX_ID_LENGTH = 256
@@ -27,33 +26,44 @@ log = logging.getLogger(__name__)
 
 
 class Exchange:
-    """`start` and `finish` never raise for a bad request: they leave the cause in `error`."""
+    """`start` and `finish` never raise for a bad request: they leave the cause in `code` and `message`."""
 
     def __init__(self, registry: Registry, *, streamed: bool) -> None:
         self._registry, self._streamed = registry, streamed
         self._started = time.perf_counter()
         self._model = metrics.UNKNOWN_MODEL
         self._request_id = ""
+        self._batcher: Batcher | None = None
         self._ticket: Ticket | None = None
         self._decode_seconds = 0.0
         self._counted = False
-        self.error: Error | None = None
+        self.code, self.message = StatusCode.OK, ""
 
     @property
     def held_bytes(self) -> int:
         """The memory that it holds until it is answered."""
         return self._ticket.job.input_bytes + self._ticket.job.reply_bytes if self._ticket else 0
 
-    async def start(self, content: bytes) -> None:
+    @property
+    def largest_batch(self) -> int:
+        return self._batcher.largest_batch if self._batcher else 1
+
+    async def start(self, content: bytes, seconds_left: float | None = None) -> None:
         """Checks the request and queues it."""
         try:
             request = self._parse(content)
             self._model = self._registry.known_name(request.model)
-            self._batcher = batcher = self._registry.find(self._model, request.version)
+            batcher = self._registry.find(self._model, request.version)
+            if len(content) > (limit := batcher.model.limits.message_bytes):
+                raise ResourceExhausted(
+                    f"The message has {len(content)} bytes, past the limit of {limit} (limits.message_bytes). Split it."
+                )
             if not self._streamed:  # A stream is bounded by its own window.
-                batcher.refuse_if_full()
-            if len(content) > _INLINE_BYTES or any(entry.HasField("image") for entry in request.inputs):
-                job = await asyncio.to_thread(_read_job, batcher.model, request)
+                batcher.refuse_if_overloaded(len(content), seconds_left)
+            self._batcher = batcher
+            batcher.series.in_flight.inc()
+            if _is_heavy(request, len(content), batcher.model):
+                job = await batcher.off_loop(lambda: _read_job(batcher.model, request), len(content))
             else:
                 job = _read_job(batcher.model, request)
             self._decode_seconds = time.perf_counter() - self._started
@@ -63,27 +73,24 @@ class Exchange:
 
     async def finish(self) -> bytes:
         """Returns the serialised reply. For a unary call that failed, there is none."""
-        if ticket := self._ticket:
+        if (ticket := self._ticket) and (batcher := self._batcher):
             try:
                 await ticket.done
-                large = ticket.job.reply_bytes > _INLINE_BYTES
-                reply = await asyncio.to_thread(self._encode, ticket) if large else self._encode(ticket)
+                encode, size = functools.partial(self._encode, ticket, batcher.series), ticket.job.reply_bytes
+                reply = await batcher.off_loop(encode, size) if size > _INLINE_BYTES else encode()
                 self._count(StatusCode.OK)
                 return reply
             except Exception as error:
                 self._fail(error)
-        assert self.error
-        self._count(self.error.code)
+        self._count(self.code)
         if not self._streamed:
             return b""
-        failure = pb.ExplainStreamResponse(
-            request_id=self._request_id, code=self.error.code.value[0], message=str(self.error)
-        )
+        failure = pb.ExplainStreamResponse(request_id=self._request_id, code=self.code.value[0], message=self.message)
         return failure.SerializeToString()
 
     def abandon(self, code: StatusCode) -> None:
         """The caller has gone: what has not been computed never will be."""
-        if self._ticket:
+        if self._ticket and self._batcher:
             self._batcher.cancel(self._ticket)
         self._count(code)
 
@@ -100,7 +107,7 @@ class Exchange:
             raise InvalidArgument(f"request_id has {length} characters, but may have at most {_MAX_ID_LENGTH}.")
         return request
 
-    def _encode(self, ticket: Ticket) -> bytes:
+    def _encode(self, ticket: Ticket, series: metrics.ModelSeries) -> bytes:
         start = time.perf_counter()
         results = ticket.job.results(ticket.answers, self._request_id)
         if self._streamed:
@@ -110,43 +117,46 @@ class Exchange:
         else:
             messages.write_response(results, response := pb.ExplainResponse())
             reply = response.SerializeToString()
-        if blank := sum(one.blank for result in results for one in result.maps):
-            metrics.BLANK_MAPS.labels(self._model).inc(blank)
+        blanks = [one.blank for result in results for one in result.maps]
+        series.maps.inc(len(blanks))
+        series.blank_maps.inc(sum(blanks))
         seconds = (self._decode_seconds, ticket.queue_seconds, ticket.compute_seconds, time.perf_counter() - start)
-        for stage, duration in zip(_stages(self._model), seconds, strict=True):
+        for stage, duration in zip(series.stages, seconds, strict=True):
             stage.observe(duration)
         return reply
 
     def _fail(self, error: Exception) -> None:
-        if isinstance(error, Error):
-            self.error = error
-        else:
-            log.error("Request %r failed.", self._request_id, exc_info=error)
-            self.error = Internal(f"The server failed on request {self._request_id!r}. Its log has the details.")
+        if not isinstance(error, Error):
+            log.error("Request %r failed.", self._request_id, exc_info=error, extra=self._log_fields)
+            error = Internal(f"The server failed on request {self._request_id!r}. Its log has the details.")
+        self.code, self.message = error.code, str(error)
+        if isinstance(error, Refusal | ResourceExhausted):
+            metrics.REFUSALS.labels(self._model, error.reason if isinstance(error, Refusal) else "too_large").inc()
 
     def _count(self, code: StatusCode) -> None:
-        if not self._counted:
-            self._counted = True
-            count_call(self._model, "ExplainStream" if self._streamed else "Explain", code, self._started)
+        if self._counted:
+            return
+        self._counted = True
+        if self._batcher:
+            self._batcher.series.in_flight.dec()
+        metrics.count_call(self._model, "ExplainStream" if self._streamed else "Explain", code.name, self._started)
+        if log.isEnabledFor(logging.DEBUG):
+            fields = self._log_fields | {"code": code.name, "seconds": time.perf_counter() - self._started}
+            log.debug("Request %(request_id)r to %(model)r: %(code)s in %(seconds).4f s.", fields, extra=fields)
+
+    @property
+    def _log_fields(self) -> dict[str, object]:
+        return {"request_id": self._request_id, "model": self._model}
 
 
-def count_call(model: str, rpc: str, code: StatusCode, started: float) -> None:
-    requests, duration = _call_metrics(model, rpc, code)
-    requests.inc()
-    duration.observe(time.perf_counter() - started)
+def _is_heavy(request: pb.ExplainRequest, size: int, model: Model) -> bool:
+    """A few bytes can stand for much work: an encoded image, or small tensors that are to be enlarged."""
+    if size > _INLINE_BYTES or len(request.inputs) > len(model.inputs):
+        return True
+    resizes = not request.options.preprocessed and any(one.size for one in model.settings.preprocessing)
+    return any(entry.HasField("image") or (resizes and len(entry.tensor.shape) > 3) for entry in request.inputs)
 
 
 def _read_job(model: Model, request: pb.ExplainRequest) -> Job:
     entries, options = messages.read_entries(request), wire.read_options(request.options)
     return Job(model, entries, options, request.sample_count, large_reply=request.accept_large_reply)
-
-
-# Looking labels up costs more than updating a metric.
-@functools.cache
-def _call_metrics(model: str, rpc: str, code: StatusCode) -> tuple[Counter, Histogram]:
-    return metrics.REQUESTS.labels(model, rpc, code.name), metrics.REQUEST_DURATION.labels(model, rpc)
-
-
-@functools.cache
-def _stages(model: str) -> list[Histogram]:
-    return [metrics.STAGE_DURATION.labels(model, stage) for stage in ("decode", "queue", "compute", "encode")]

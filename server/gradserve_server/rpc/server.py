@@ -1,120 +1,123 @@
 """Starts the server, loads its models, and stops it."""
 
 import asyncio
+import contextlib
+import functools
 import gc
 import logging
 import signal
+import sys
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
 from pathlib import Path
 
 import grpc
-import prometheus_client
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from gradserve_server.engines import conversion
-from gradserve_server.errors import LoadError
-from gradserve_server.models.model import Model, open_model
-from gradserve_server.rpc import service
+from gradserve_server.models.model import open_model
+from gradserve_server.rpc import monitoring, service
+from gradserve_server.rpc.access import Access
+from gradserve_server.scheduling.loader import load
 from gradserve_server.scheduling.registry import Registry
-from gradserve_server.settings import Settings
+from gradserve_server.scheduling.watcher import Watcher
+from gradserve_server.settings import Limits, Settings
 
-_GRACE_SECONDS = 25  # Under Kubernetes' default of 30.
-_SERVING, _NOT_SERVING = health_pb2.HealthCheckResponse.SERVING, health_pb2.HealthCheckResponse.NOT_SERVING
+_FLUSH_SECONDS = 3
+_STALLED_SECONDS = 20
+# A request takes the GIL back a dozen times. At Python's default of 5 ms, a loading model would show in each.
+_SWITCH_SECONDS = 0.0005
 
 log = logging.getLogger(__name__)
 
 
-async def serve(
-    settings: Settings, folder: Path, address: str, metrics_address: str, on_ready: Callable[[str, str], None]
-) -> None:
-    """Runs until SIGINT or SIGTERM. `on_ready` gets both addresses, with their ports filled in."""
-    registry = Registry(settings.models)
-    explain = service.Service(registry)
-    checks = health.aio.HealthServicer()
-    server = grpc.aio.server(
-        options=[
-            ("grpc.max_receive_message_length", settings.limits.message_bytes),
-            ("grpc.so_reuseport", 0),  # Or a second server would silently take half of the first one's calls.
-        ]
-    )
-    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(service.NAME, explain.handlers())])
-    health_pb2_grpc.add_HealthServicer_to_server(checks, server)
-    reflection.enable_server_reflection([service.NAME, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
-    address, metrics_address = _listen(server, address), _serve_metrics(metrics_address)
-    for name in ("", service.NAME, *settings.models):
-        await checks.set(name, _NOT_SERVING)
-    await server.start()
+class Server:
+    """`folder` is where the relative paths in `settings` start from."""
 
-    async def load_and_serve() -> None:
-        for name in settings.models:
-            registry.add(await _load(name, settings, folder))
-            await checks.set(name, _SERVING)
-        conversion.stop()
-        gc.freeze()  # A full collection of TensorFlow's objects would stall requests for a tenth of a second.
-        for name in ("", service.NAME):
-            await checks.set(name, _SERVING)
-        on_ready(address, metrics_address)
-        await asyncio.Event().wait()
+    def __init__(self, settings: Settings, folder: Path, repository: Path | None, access: Access) -> None:
+        self._settings, self._folder, self._access = settings, folder, access
+        self._loop = asyncio.get_running_loop()
+        self._health = health.aio.HealthServicer()
+        self._registry = Registry(self._set_health)
+        self._service = service.Service(self._registry, settings.limits)
+        self._watcher = Watcher(repository, self._registry, settings.limits, settings.models) if repository else None
+        self._ready = False
 
-    running = asyncio.create_task(load_and_serve())
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, running.cancel)
-    try:
-        await running
-    except asyncio.CancelledError:
-        log.info("Stopping.")
-    finally:
-        await checks.enter_graceful_shutdown()
-        explain.drain_streams()
-        await server.stop(_GRACE_SECONDS)
-        conversion.stop()
+        self._grpc = grpc.aio.server(interceptors=access.interceptors(), options=_options(settings.limits))
+        self._grpc.add_generic_rpc_handlers(
+            [grpc.method_handlers_generic_handler(service.NAME, self._service.handlers())]
+        )
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._grpc)
+        reflection.enable_server_reflection([service.NAME, health.SERVICE_NAME, reflection.SERVICE_NAME], self._grpc)
 
+    async def run(self, metrics_address: str, on_ready: Callable[[str, str], None]) -> None:
+        """Runs until SIGINT or SIGTERM. `on_ready` gets both addresses, with their ports filled in."""
+        sys.setswitchinterval(_SWITCH_SECONDS)
+        gc.freeze()  # Walking the libraries' objects would stall requests. Models come later, to stay freeable.
+        address = self._access.listen(self._grpc)
+        metrics_address = monitoring.start(metrics_address, {"/livez": self._is_live, "/readyz": lambda: self._ready})
+        await self._set_ready(False)
+        for name in self._settings.models:
+            await self._registry.expect(name)
+        if self._watcher:
+            await self._watcher.expect_models()
+        await self._grpc.start()
 
-async def _load(name: str, settings: Settings, folder: Path) -> Model:
-    """Loads on a daemon thread, so that a signal need not wait for a conversion."""
-    loaded: Future[Model] = Future()
-
-    def load() -> None:
-        loaded.set_running_or_notify_cancel()
+        serving = asyncio.create_task(self._serve(functools.cache(lambda: on_ready(address, metrics_address))))
+        for number in (signal.SIGINT, signal.SIGTERM):
+            self._loop.add_signal_handler(number, serving.cancel)
         try:
-            loaded.set_result(
-                open_model(name, settings.models[name].source, settings.models[name], settings.limits, folder)
-            )
-        except Exception as error:
-            loaded.set_exception(error)
+            with contextlib.suppress(asyncio.CancelledError):
+                await serving
+        finally:
+            await self._stop()
 
-    log.info("Loading model %r.", name)
-    threading.Thread(target=load, daemon=True).start()
-    model = await asyncio.wrap_future(loaded)
-    info = model.info
-    log.info("Model %r is ready: layer %r, %s on %s.", name, info.default_layer, info.engine, info.device)
-    return model
+    async def _serve(self, announce: Callable[[], None]) -> None:
+        for name, own in self._settings.models.items():
+            open_it = functools.partial(open_model, name, own.source, own, self._settings.limits, self._folder)
+            await self._registry.add(await load(name, 1, open_it))
+        conversion.stop()
+        if self._watcher:
+            await self._watcher.poll()
+        if not self._registry.ready:
+            log.warning("The repository has no model that loads. Waiting for one at NAME/VERSION/.")
+        while True:
+            await self._set_ready(bool(self._registry.ready))
+            if self._ready:
+                announce()
+            await (self._watcher.poll() if self._watcher else asyncio.Event().wait())
+
+    async def _stop(self) -> None:
+        self._ready, self._registry.draining = False, True
+        await self._health.enter_graceful_shutdown()
+        log.info("Stopping.")
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._service.drain(), self._settings.limits.drain_seconds)
+        await self._grpc.stop(_FLUSH_SECONDS)
+        conversion.stop()
+
+    async def _set_ready(self, ready: bool) -> None:
+        self._ready = ready
+        for name in ("", service.NAME):
+            await self._set_health(name, ready)
+
+    async def _set_health(self, name: str, serving: bool) -> None:
+        statuses = health_pb2.HealthCheckResponse
+        await self._health.set(name, statuses.SERVING if serving else statuses.NOT_SERVING)
+
+    def _is_live(self) -> bool:
+        """Called on another thread: the server lives if its event loop still turns."""
+        self._loop.call_soon_threadsafe((turned := threading.Event()).set)
+        return turned.wait(_STALLED_SECONDS)
 
 
-def _listen(server: grpc.aio.Server, address: str) -> str:
-    host, _ = _split(address)
-    try:
-        return f"{host}:{server.add_insecure_port(address)}"
-    except RuntimeError:
-        raise LoadError(
-            f"Cannot listen on {address}: it is in use, or is not this machine's. Change --listen."
-        ) from None
-
-
-def _serve_metrics(address: str) -> str:
-    host, port = _split(address)
-    try:
-        http_server, _ = prometheus_client.start_http_server(port, host.strip("[]"))
-    except OSError as error:
-        raise LoadError(f"Cannot serve metrics on {address}: {error.strerror}. Change --metrics-listen.") from None
-    return f"{host}:{http_server.server_port}"
-
-
-def _split(address: str) -> tuple[str, int]:
-    host, _, port = address.rpartition(":")
-    if not (host and port.isdecimal() and int(port) < 2**16):
-        raise LoadError(f"{address!r} is not HOST:PORT, such as 127.0.0.1:50051.")
-    return host, int(port)
+def _options(limits: Limits) -> list[tuple[str, int]]:
+    return [
+        # Above our own limit, which names itself and does not end a stream.
+        ("grpc.max_receive_message_length", min(2 * limits.message_bytes, 2**31 - 1)),
+        # Clients then look the name up again and find new replicas. Calls in flight are left to finish.
+        ("grpc.max_connection_age_ms", limits.connection_age_seconds * 1000),
+        # Or a second server would silently take half of the first one's calls.
+        ("grpc.so_reuseport", 0),
+    ]

@@ -13,21 +13,22 @@ from gradserve import Error
 from gradserve.v1 import explain_pb2 as pb
 from gradserve_server import metrics
 from gradserve_server.rpc import messages
-from gradserve_server.rpc.exchange import Exchange, count_call
+from gradserve_server.rpc.exchange import Exchange
 from gradserve_server.scheduling.registry import Registry
+from gradserve_server.settings import Limits
 
 NAME = pb.DESCRIPTOR.services_by_name["ExplainService"].full_name
-# A stream is not read while this much of it is unanswered, which is what slows a fast sender.
-_WINDOW_MESSAGES = 64
+# A stream is not read while two batches of it, or this much, are unanswered. That slows a fast sender.
 _WINDOW_BYTES = 32 * 2**20
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
 
 class Service:
-    def __init__(self, registry: Registry) -> None:
-        self._registry = registry
+    def __init__(self, registry: Registry, limits: Limits) -> None:
+        self._registry, self._limits = registry, limits
         self._stream_readers: set[asyncio.Task[None]] = set()
+        self._unary_calls = 0
 
     def handlers(self) -> dict[str, "grpc.RpcMethodHandler[Any, Any]"]:
         """The two Explain calls parse for themselves: gRPC would end a stream at a message it cannot parse."""
@@ -42,32 +43,45 @@ class Service:
             ),
         }
 
-    def drain_streams(self) -> None:
-        """Each stream answers what it has accepted, then ends with UNAVAILABLE."""
+    async def drain(self) -> None:
+        """Returns when all that was accepted is answered. Streams then end with UNAVAILABLE."""
         for reader in self._stream_readers:
             reader.cancel()
+        while self._unary_calls or self._stream_readers:
+            await asyncio.sleep(0.01)
 
     async def _explain(self, content: bytes, context: Context) -> bytes:
         exchange = Exchange(self._registry, streamed=False)
+        self._unary_calls += 1
         try:
-            await exchange.start(content)
+            await exchange.start(content, context.time_remaining())
             reply = await exchange.finish()
         except asyncio.CancelledError:
             exchange.abandon(_why_cancelled(context))
             raise
-        if exchange.error:
-            await context.abort(exchange.error.code, str(exchange.error))
+        finally:
+            self._unary_calls -= 1
+        if exchange.code != StatusCode.OK:
+            # Not `abort`, whose exception would keep the request's bytes until the next garbage collection.
+            context.set_code(exchange.code)
+            context.set_details(exchange.message)
         return reply
 
     async def _explain_stream(self, requests: AsyncIterator[bytes], context: Context) -> None:
+        if len(self._stream_readers) >= (limit := self._limits.streams):
+            metrics.REFUSALS.labels(metrics.UNKNOWN_MODEL, "too_large").inc()
+            await context.abort(StatusCode.RESOURCE_EXHAUSTED, f"{limit} streams are open, the limit (limits.streams).")
         window = _Window()
         reader = asyncio.create_task(self._read_stream(requests, window))
         self._stream_readers.add(reader)
         reader.add_done_callback(lambda _: window.close())
+        if self._registry.draining:
+            reader.cancel()
         try:
             while exchange := await window.oldest():
                 await context.write(await exchange.finish())
                 window.remove_oldest()
+                del exchange  # Or an idle stream would keep its last model in memory.
         finally:
             self._stream_readers.discard(reader)
             reader.cancel()
@@ -79,14 +93,21 @@ class Service:
 
     async def _read_stream(self, requests: AsyncIterator[bytes], window: "_Window") -> None:
         async for content in requests:
-            exchange = Exchange(self._registry, streamed=True)
+            await window.add(await self._started(content))
+
+    async def _started(self, content: bytes) -> Exchange:
+        exchange = Exchange(self._registry, streamed=True)
+        try:
             await exchange.start(content)
-            await window.add(exchange)
+        except asyncio.CancelledError:
+            exchange.abandon(StatusCode.CANCELLED)
+            raise
+        return exchange
 
     async def _list_models(self, request: pb.ListModelsRequest, context: Context) -> pb.ListModelsResponse:
         started = time.perf_counter()
         reply = pb.ListModelsResponse(models=[messages.model_info(model.info) for model in self._registry.ready])
-        count_call("", "ListModels", StatusCode.OK, started)
+        metrics.count_call("", "ListModels", "OK", started)
         return reply
 
     async def _get_model(self, request: pb.GetModelRequest, context: Context) -> pb.GetModelResponse:
@@ -95,9 +116,9 @@ class Service:
             name = self._registry.known_name(request.model)
             info = self._registry.find(name, request.version).model.info
         except Error as error:
-            count_call(name, "GetModel", error.code, started)
+            metrics.count_call(name, "GetModel", error.code.name, started)
             await context.abort(error.code, str(error))
-        count_call(name, "GetModel", StatusCode.OK, started)
+        metrics.count_call(name, "GetModel", "OK", started)
         return pb.GetModelResponse(model=messages.model_info(info))
 
 
@@ -115,7 +136,7 @@ class _Window:
         self.exchanges.append(exchange)
         self._bytes += exchange.held_bytes
         self._added.set()
-        while len(self.exchanges) >= _WINDOW_MESSAGES or self._bytes >= _WINDOW_BYTES:
+        while len(self.exchanges) > 2 * exchange.largest_batch or self._bytes >= _WINDOW_BYTES:
             self._removed.clear()
             await self._removed.wait()
 

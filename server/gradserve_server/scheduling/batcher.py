@@ -4,17 +4,35 @@ import asyncio
 import math
 import time
 from collections import deque
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from typing import TypeVar
 
-from gradserve import Unavailable
+import loky
+
 from gradserve_server import metrics
 from gradserve_server.engines.runner import Answer, Work
+from gradserve_server.errors import Refusal
 from gradserve_server.models.jobs import Job
 from gradserve_server.models.model import Model, Route
 
 # A run shorter than this stays on the event loop, since a hop to a thread and back costs a tenth of it.
 _INLINE_SECONDS = 0.001
+# Runs slow down as refusing takes its share of the cores, so a deadline must leave room.
+_WAIT_MARGIN = 2
+
+_T = TypeVar("_T")
+
+
+@dataclass(slots=True)
+class _Pace:
+    """A moving average of the time that one request holds up the next."""
+
+    seconds: float = 0
+
+    def record(self, seconds: float) -> None:
+        self.seconds += (seconds - self.seconds) * (0.1 if self.seconds else 1)
 
 
 @dataclass(eq=False, slots=True)
@@ -28,21 +46,54 @@ class Ticket:
 
 
 class Batcher:
-    """Lives on the event loop. A large request runs a batch at a time, taking turns with the others."""
+    """Lives on the event loop. A large request runs a batch at a time, taking turns with the others.
+
+    It has its own threads, so that a flood for one model cannot starve another.
+    """
 
     def __init__(self, model: Model) -> None:
         self.model = model
+        self.series = metrics.ModelSeries(model.name)
+        self.largest_batch = max(model.info.batch_sizes)
         self._loop = asyncio.get_running_loop()
         self._thread = ThreadPoolExecutor(1, f"gradserve-{model.name}")
+        self._helpers = ThreadPoolExecutor(loky.cpu_count(), f"gradserve-{model.name}-codec")
         self._waiting: deque[Ticket] = deque()
+        self._with_helpers = 0
         self._bytes = 0
         self._busy = False
-        metrics.QUEUE_DEPTH.labels(model.name).set_function(lambda: len(self._waiting))
+        self._turn_started = 0.0
+        self._turn_pace, self._helper_pace = _Pace(), _Pace()
 
-    def refuse_if_full(self) -> None:
+    @property
+    def depth(self) -> int:
+        return len(self._waiting) + self._with_helpers
+
+    def refuse_if_overloaded(self, size: int, seconds_left: float | None) -> None:
+        """Also refuses a call that would miss its deadline in the queue, while it can still go elsewhere."""
         limits = self.model.limits
-        if len(self._waiting) >= limits.queue_requests or self._bytes >= limits.queue_bytes:
-            raise Unavailable(f"Model {self.model.name!r} is overloaded: its queue is full. Try again shortly.")
+        if self.depth >= limits.queue_requests:
+            problem = f"{self.depth} requests are waiting (limits.queue_requests)"
+        elif self._bytes and self._bytes + size > limits.queue_bytes:
+            problem = f"{self._bytes} bytes are waiting (limits.queue_bytes)"
+        elif self.depth and seconds_left is not None and (wait := self._wait()) * _WAIT_MARGIN > seconds_left:
+            problem = f"the queue is about {wait:.2f} s long, too long for this call's deadline"
+        else:
+            return
+        raise Refusal("overloaded", f"Model {self.model.name!r} is overloaded: {problem}. Try again shortly.")
+
+    async def off_loop(self, work: Callable[[], _T], size: int) -> _T:
+        """Decodes or encodes on a helper thread. Meanwhile the request counts as queued."""
+        self._with_helpers += 1
+        self._bytes += size
+        start, ahead = time.perf_counter(), self._with_helpers
+        try:
+            result = await self._loop.run_in_executor(self._helpers, work)
+        finally:
+            self._with_helpers -= 1
+            self._bytes -= size
+        self._helper_pace.record((time.perf_counter() - start) / ahead)
+        return result
 
     def submit(self, job: Job) -> Ticket:
         ticket = Ticket(job, self._loop.create_future())
@@ -60,10 +111,15 @@ class Batcher:
             self._waiting.remove(ticket)
             self._bytes -= ticket.job.input_bytes
 
+    def _wait(self) -> float:
+        """For those ahead, the one running, and the caller's own turn."""
+        return (self.depth + 2) * self._turn_pace.seconds + self._with_helpers * self._helper_pace.seconds
+
     def _run_next(self) -> None:
         if not self._waiting:
             self._busy = False
             return
+        self._turn_started = time.perf_counter()
         route = self._waiting[0].job.route
         shares, works, seconds = self._take_batch(route)
         if seconds < _INLINE_SECONDS:
@@ -99,6 +155,7 @@ class Batcher:
         return answers, time.perf_counter() - start
 
     def _deliver(self, shares: list[tuple[Ticket, int]], answers: list[Answer | Exception], seconds: float) -> None:
+        self._turn_pace.record((time.perf_counter() - self._turn_started) / len(shares))
         for ticket, count in shares:
             own, answers = answers[:count], answers[count:]
             ticket.answers += own
