@@ -1,0 +1,38 @@
+# Targets: cpu (the default) and gpu. The base needs glibc and Python 3.11 or later with venv.
+ARG BASE_IMAGE=python:3.11-slim
+
+FROM ${BASE_IMAGE} AS base
+# Libraries write dot files in HOME, and /tmp is the one folder that must be writable.
+ENV PATH=/opt/gradserve/bin:$PATH \
+    HOME=/tmp \
+    GRADSERVE_CACHE=/var/cache/gradserve \
+    HF_HOME=/var/cache/gradserve/huggingface \
+    PIP_NO_CACHE_DIR=1
+# An empty stand-in for the project lets the libraries have a layer that outlives changes to the code.
+COPY pyproject.toml /src/
+RUN useradd --uid 10001 --user-group --home-dir /tmp --shell /usr/sbin/nologin gradserve \
+    && install -d -o gradserve -g gradserve /var/cache/gradserve \
+    && mkdir -p /models /src/client/gradserve /src/server/gradserve_server \
+    && touch /src/README.md /src/client/gradserve/__init__.py /src/server/gradserve_server/__init__.py \
+    && python3 -m venv /opt/gradserve \
+    && pip install /src
+EXPOSE 50051 9464
+HEALTHCHECK --interval=10s --timeout=5s --start-period=5m \
+    CMD ["python", "-c", "import http.client as h; c = h.HTTPConnection('127.0.0.1', 9464); c.request('GET', '/readyz'); raise SystemExit(c.getresponse().status != 200)"]
+ENTRYPOINT ["gradserve"]
+CMD ["serve", "--repository", "/models", "--token-file", "/run/secrets/gradserve/tokens", \
+     "--listen", "0.0.0.0:50051", "--metrics-listen", "0.0.0.0:9464", "--log-format", "json"]
+
+FROM base AS gpu
+# CUDA comes as wheels, so the host supplies only the driver.
+RUN pip install '/src[gpu]'
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+COPY . /src/
+RUN pip install --no-deps --force-reinstall /src
+# By number, so that Kubernetes can tell that it is not root.
+USER 10001:10001
+
+FROM base AS cpu
+COPY . /src/
+RUN pip install --no-deps --force-reinstall /src
+USER 10001:10001
