@@ -41,7 +41,7 @@ def suggest(wanted: str, known: Iterable[str]) -> str:
 
 def cause(error: BaseException) -> str:
     """Another library's exception as one line."""
-    text = str(getattr(error, "message", error))
+    text = str(getattr(error, "message", error.args[0] if isinstance(error, KeyError) and error.args else error))
     # TensorFlow puts a stack trace first; Keras colours the cause and lists arguments after it.
     text = re.sub(r"(?s)^.*Detected at node.*?\n\n(?=\S)(?!Detected)|\x1b\[\d+m|Arguments received by.*", "", text)
     text = re.sub(r"\[\[.*?\]\]|\[Op:.*?\]|\{\{.*?\}\}|File \".*", "", text)

@@ -1,15 +1,12 @@
 """Turns a traced function into a `Graph`: calls inlined, half precision raised, weights copied."""
 
-import itertools
-import weakref
 from collections.abc import Iterable
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.eager import context
 from tensorflow.python.framework.function_def_to_graph import function_def_to_graph_def
 
-from gradserve_server.graph import Graph, Library, functions_called, producer
+from gradserve_server.graph import Graph, Library, attributes, functions_called, producer
 from gradserve_server.ops import Node
 
 CUSTOM_GRADIENT = "_gradserve_custom_gradient"
@@ -17,7 +14,6 @@ _CALLS = {"PartitionedCall", "StatefulPartitionedCall"}
 _KEPT_PRIVATE_ATTRIBUTES = {"_lower_using_switch_merge", "_num_original_outputs", CUSTOM_GRADIENT}
 _HALVES = {tf.float16.as_datatype_enum, tf.bfloat16.as_datatype_enum}
 _FLOAT = tf.float32.as_datatype_enum
-_serial_numbers = itertools.count()
 
 
 def flatten(function: tf.types.experimental.ConcreteFunction, device: str) -> Graph:
@@ -42,8 +38,7 @@ def flatten(function: tf.types.experimental.ConcreteFunction, device: str) -> Gr
     library = functions_called(nodes.values(), library)
     _raise_half_precision(nodes.values(), library)
 
-    graph = Graph(nodes, _renamed(nodes.values(), library), {}, inputs, outputs)
-    _register_functions(graph)
+    graph = Graph(nodes, library, {}, inputs, outputs)
     variables = {id(variable.handle): variable for variable in function.variables}
     for placeholder, value in zip(placeholders[len(inputs) :], function.captured_inputs, strict=True):
         if producer(placeholder) in nodes:
@@ -91,14 +86,9 @@ def _sorted_and_pruned(nodes: dict[str, Node], tensors: list[str]) -> dict[str, 
     return ordered
 
 
-def _attributes(nodes: Iterable[Node], library: Library) -> list[Any]:
-    every_node = [*nodes, *(node for body in library.values() for node in body.node_def)]
-    return [value for node in every_node for value in node.attr.values()]
-
-
 def _raise_half_precision(nodes: Iterable[Node], library: Library) -> None:
     """Mixed precision would flush small gradients to zero, and is slow on a CPU."""
-    for value in _attributes(nodes, library):
+    for value in attributes(nodes, library):
         if value.type in _HALVES:
             value.type = _FLOAT
         elif value.list.type:
@@ -112,27 +102,6 @@ def _raise_half_precision(nodes: Iterable[Node], library: Library) -> None:
                 handle.dtype = _FLOAT if handle.dtype in _HALVES else handle.dtype
         for node in body.node_def:
             node.ClearField("experimental_type")
-
-
-def _renamed(nodes: Iterable[Node], library: Library) -> Library:
-    names = {name: f"gradserve_function_{next(_serial_numbers)}" for name in library}
-    for value in _attributes(nodes, library):
-        for function in (value.func, *value.list.func):
-            if function.name in names:
-                function.name = names[function.name]
-    for name, body in library.items():
-        body.signature.name = names[name]
-    return {names[name]: body for name, body in library.items()}
-
-
-def _register_functions(graph: Graph) -> None:
-    """TensorFlow drops a loop's body with the trace that made it, and crashes if it is then called.
-
-    So the graph has copies under names of its own, which last as long as it does.
-    """
-    for name, body in graph.library.items():
-        context.context().add_function_def(body)
-        weakref.finalize(graph, context.remove_function, name).atexit = False
 
 
 def _snapshot(captured: tf.Tensor, variable: tf.Variable | None, readers: list[Node]) -> Any:

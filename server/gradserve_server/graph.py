@@ -1,6 +1,9 @@
 """A model as one flat list of TensorFlow ops, any part of which can be replayed into a new function."""
 
+import copy
 import hashlib
+import itertools
+import weakref
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.eager import context
 
 from gradserve_server.ops import Node, copy_op
 
@@ -16,6 +20,7 @@ Library = dict[str, Any]
 Builder = Callable[[Node, list[tf.Tensor]], Sequence[tf.Tensor]]
 """Adds ops that compute a node's outputs from its operands."""
 
+_serial_numbers = itertools.count()
 _READS_ONLY_SHAPE = {"Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike"}
 
 
@@ -31,6 +36,11 @@ def functions_called(nodes: Iterable[Node], library: Library) -> Library:
                 if name in library and name not in called:
                     called |= {name: library[name]} | functions_called(library[name].node_def, library)
     return called
+
+
+def attributes(nodes: Iterable[Node], library: Library) -> list[Any]:
+    every_node = [*nodes, *(node for body in library.values() for node in body.node_def)]
+    return [value for node in every_node for value in node.attr.values()]
 
 
 @dataclass(frozen=True)
@@ -88,7 +98,7 @@ class Graph:
         needed = self.ancestors(fetches, stop=feeds)
         nodes = [node for name, node in self.nodes.items() if name in needed]
         if functions := functions_called(nodes, self.library):
-            tf.graph_util.import_graph_def(tf.compat.v1.GraphDef(library={"function": functions.values()}))
+            nodes = _import_functions(nodes, functions)
         values = dict(feeds)
         for node in nodes:
             results: Sequence[tf.Tensor]
@@ -118,6 +128,26 @@ class Graph:
             if name in self.weights and self.weights[name].dtype != tf.resource:
                 digest.update(np.ascontiguousarray(self.weights[name]).data)
         return digest.hexdigest()
+
+
+def _import_functions(nodes: list[Node], library: Library) -> list[Node]:
+    """Gives the function being traced its own copies of loop bodies. Returns nodes that call those.
+
+    TensorFlow drops a body with the trace that made it, and crashes if it is called afterwards. It also
+    rewrites a body to differentiate it, under a name that a second trace would clash with.
+    """
+    nodes, library = copy.deepcopy((nodes, library))
+    names = {name: f"gradserve_function_{next(_serial_numbers)}" for name in library}
+    for value in attributes(nodes, library):
+        for function in (value.func, *value.list.func):
+            if function.name in names:
+                function.name = names[function.name]
+    for name, body in library.items():
+        body.signature.name = names[name]
+        context.context().add_function_def(body)
+        weakref.finalize(tf.compat.v1.get_default_graph(), context.remove_function, names[name]).atexit = False
+    tf.graph_util.import_graph_def(tf.compat.v1.GraphDef(library={"function": library.values()}))
+    return nodes
 
 
 def _watched_handle(variable: tf.Variable) -> tf.Tensor:

@@ -24,6 +24,11 @@ def copy_op(node: Node, operands: list[tf.Tensor]) -> Sequence[tf.Tensor]:
     return _create(node.op, operands, node.attr)
 
 
+def shape_of(tensor: tf.Tensor) -> list[tf.Tensor | int]:
+    """Static sizes where they are known, so that no engine has to compute them."""
+    return [tf.shape(tensor)[axis] if size is None else size for axis, size in enumerate(tensor.shape)]
+
+
 def _create(op: str, operands: list[tf.Tensor], attributes: Mapping[str, Any]) -> Sequence[tf.Tensor]:
     return tf.compat.v1.get_default_graph().create_op(op, operands, attrs=dict(attributes)).outputs
 

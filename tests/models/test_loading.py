@@ -29,6 +29,7 @@ SOURCES = {
     "old_h5": "old.hdf5",
     "old_json": "old_json",
     "old_saved": "old_saved",
+    "old_untraced": "old_untraced",
     "old_trusted": "old_lambda.h5",
     "trusted": "lambda.keras",
 }
@@ -58,6 +59,7 @@ def saved(tmp_path_factory):
     new.export(folder / "export", verbose=False)
     for name in ("old.keras", "old.hdf5", "old_saved"):
         old.save(str(folder / name))
+    old.save(str(folder / "old_untraced"), save_traces=False)
     for model, config, weights in ((new, "json/net.json", "net.weights.h5"), (old, "old_json/model.json", "w.h5")):
         (path := folder / config).parent.mkdir()
         path.write_text(model.to_json())
@@ -250,6 +252,30 @@ class Reversing(layers.Layer):
 )
 def test_a_model_that_would_give_a_wrong_or_blank_map_is_refused(steps, message):
     assert message in refusal(zoo.stack(zoo.IMAGE, *steps()))
+
+
+def test_a_model_that_acts_otherwise_when_sizes_are_open_is_refused():
+    class Guessing(layers.Layer):
+        def call(self, inputs):
+            return inputs / (inputs.shape[1] or 1)
+
+    assert "other outputs than when it is called" in refusal(
+        zoo.stack((None, None, 3), Guessing(), zoo.conv(), *zoo.classify(activation=None))
+    )
+
+
+def test_a_fixed_batch_size_is_named():
+    steps = [layers.LSTM(3, stateful=True, return_sequences=True), *zoo.classify(layers.GlobalMaxPooling1D)]
+    assert "batches of exactly 4" in refusal(keras.Sequential([keras.Input((8, 2), batch_size=4), *steps]))
+
+
+def test_parallel_branches_are_pointed_out(caplog):
+    inputs = keras.Input(zoo.IMAGE)
+    towers = [zoo.through(inputs, zoo.conv(name), layers.GlobalMaxPooling2D()) for name in ("left", "right")]
+    model = keras.Model(inputs, zoo.through(towers, *zoo.classify(layers.Concatenate)))
+    shown = Explainer(model, engine="graph").info.default_layer
+    (hidden,) = {"left", "right"} - {shown}
+    assert f"its maps show {shown!r} and not {hidden!r}" in caplog.text
 
 
 def test_a_subclassed_model_that_was_never_called_needs_its_inputs():

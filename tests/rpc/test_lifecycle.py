@@ -115,7 +115,7 @@ def check_overload_and_shutdown(server, stub, folder):
     streams = [stub.ExplainStream(held_then_silence()) for _ in range(2)]
     wait_until(lambda: metric(server, "gradserve_queue_depth") == 3)  # Past the limit: a stream is never refused.
     assert metric(server, "gradserve_in_flight_requests") == 4
-    with pytest.raises(grpc.RpcError, match="limits.streams"):
+    with pytest.raises(grpc.RpcError, match=r"limits.streams"):
         next(stub.ExplainStream(iter([])))
 
     server.process.terminate()

@@ -207,6 +207,20 @@ def lstm_head():
     return stack((40, 3), conv("features", kind=layers.Conv1D), layers.LSTM(6), *classify(layers.Identity))
 
 
+@case(*SERIES)
+def stacked_lstms():
+    return stack(
+        (40, 3), layers.LSTM(5, return_sequences=True, name="features"), layers.LSTM(4), *classify(layers.Identity)
+    )
+
+
+@case(*SERIES)
+def recurrent_branch_across_the_channels():
+    pooled = through(inputs := keras.Input((40, 3)), conv("features", kind=layers.Conv1D), layers.GlobalMaxPooling1D())
+    across = through(inputs, layers.Permute((2, 1)), layers.GRU(3))
+    return keras.Model(inputs, through([pooled, across], *classify(layers.Concatenate)))
+
+
 @case(*SERIES, layer="both_ways")
 def bidirectional_gru_trunk():
     both_ways = layers.Bidirectional(layers.GRU(5, return_sequences=True), name="both_ways")
@@ -322,6 +336,19 @@ def volume():
 def video_through_a_backbone():
     backbone = stack(IMAGE, conv("features"), layers.GlobalAveragePooling2D())
     return stack((4, *IMAGE), layers.TimeDistributed(backbone), layers.GRU(6), *classify(layers.Identity))
+
+
+@case((5, *IMAGE), (5, 16, 20), settings={"engine": "graph"})
+def video_of_any_length():
+    steps = [layers.TimeDistributed(conv(), name="features"), *classify(layers.GlobalMaxPooling3D)]
+    return stack((None, *IMAGE), *steps)
+
+
+@case((256, 1), (29, 15))
+def waveform_with_its_own_spectrogram():
+    """Its frequencies are no axis of the input, so the map keeps the layer's resolution."""
+    front = [layers.STFTSpectrogram("magnitude", 16, 8, 32), layers.Reshape((31, 17, 1))]
+    return stack((256, 1), *front, conv("features"), *classify())
 
 
 @case((4, *IMAGE), (4, 16, 20))

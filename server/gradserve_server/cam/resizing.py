@@ -22,13 +22,12 @@ def resize(heatmap: Array, size: tuple[int, ...]) -> Array:
 
 
 def resize_into(heatmap: Array, size: tuple[int, ...], spans: Sequence[tuple[float, float]]) -> Array:
-    """Resizes a map that covers only a fraction of each axis. The rest, which the model never saw, is zero."""
+    """Resizes a map that covers a span of each axis, where (0, 1) is all of it. What is not covered is zero."""
     if all(span == (0, 1) for span in spans):
         return resize(heatmap, size)
-    window = []
-    for (start, stop), length in zip(spans, size, strict=True):
-        first = min(round(start * length), length - 1)
-        window.append(slice(first, max(round(stop * length), first + 1)))
-    whole = np.zeros(size, np.float32)
-    whole[tuple(window)] = resize(heatmap, whole[tuple(window)].shape)
-    return whole
+    starts = [round(start * length) for (start, _), length in zip(spans, size, strict=True)]
+    stops = [max(round(stop * length), start + 1) for (_, stop), length, start in zip(spans, size, starts, strict=True)]
+    covered = resize(heatmap, tuple(np.subtract(stops, starts).tolist()))
+    margins = [(max(start, 0), max(length - stop, 0)) for start, stop, length in zip(starts, stops, size, strict=True)]
+    inside = tuple(slice(max(-start, 0), max(-start, 0) + length) for start, length in zip(starts, size, strict=True))
+    return np.pad(covered, margins)[inside]

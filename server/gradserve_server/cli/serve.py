@@ -48,6 +48,8 @@ def _set_up_logging(arguments: argparse.Namespace) -> None:
     handler.setFormatter(JsonFormatter(fields) if arguments.log_format == "json" else logging.Formatter(fields))
     logging.basicConfig(handlers=[handler])
     logging.captureWarnings(True)
+    # gRPC logs a traceback whenever a caller hangs up just as its reply is sent.
+    logging.getLogger("grpc._cython.cygrpc").addFilter(lambda record: "ExecuteBatchError" not in repr(record.exc_info))
     logging.getLogger("gradserve_server").setLevel(logging.DEBUG if arguments.log_requests else logging.INFO)
 
 

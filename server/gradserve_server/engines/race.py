@@ -4,7 +4,7 @@ import logging
 import math
 import platform
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import loky
 import numpy as np
@@ -30,6 +30,7 @@ _WORTH_BATCHING_SECONDS = 0.002
 # What Python spends around a run, and so what each run saved is worth beyond the engine's own time.
 RUN_OVERHEAD_SECONDS = 0.00005
 _MIN_BATCH_GAIN = 1.15
+_REMATCHES = 8
 
 Probe = Callable[[int], list[Array]]
 """Makes a batch of that many plausible samples."""
@@ -107,7 +108,7 @@ def _winner(program: Program, plain: PlainGraph, probe: list[Array], pinned: str
         except Exception as error:
             log.warning("Model %r: the last winner no longer builds (%s).", program.model, cause(error))
 
-    trials = run_trials(program, plain, probe, engines)
+    trials = _rematched(run_trials(program, plain, probe, engines), probe)
     for trial in trials:
         outcome = trial.failure or f"{trial.seconds * 1000:.2f} ms"
         log.info("Model %r on %s: %s", program.model, trial.engine, outcome)
@@ -119,6 +120,19 @@ def _winner(program: Program, plain: PlainGraph, probe: list[Array], pinned: str
     if not any(trial.may_succeed_later for trial in trials):
         cache.write(winner.engine.encode(), *key)
     return winner.engine, winner.executable
+
+
+def _rematched(trials: list[Trial], probe: list[Array]) -> list[Trial]:
+    """LiteRT's threads move in step, so a busy core hurts it most. If it lost a slow race, all run again in turns."""
+    timed = {trial.engine: trial for trial in trials if trial.executable}
+    for _ in range(_REMATCHES if "litert" in timed else 0):
+        leader = min(timed.values(), key=lambda trial: trial.seconds)
+        if leader.engine == "litert" or leader.seconds < _WORTH_BATCHING_SECONDS:
+            break
+        for trial in (timed["litert"], leader):
+            assert trial.executable
+            timed[trial.engine] = replace(trial, seconds=min(trial.seconds, best_seconds(trial.executable, probe)))
+    return [timed.get(trial.engine, trial) for trial in trials]
 
 
 def _add_batch_size(choice: Choice, program: Program, plain: PlainGraph, probe: list[Array]) -> bool:

@@ -9,8 +9,9 @@ import tensorflow as tf
 from gradserve.results import Array
 from gradserve_server.errors import LoadError
 from gradserve_server.graph import Graph, producer
-from gradserve_server.models.axes import Layout, follow_axes
+from gradserve_server.models.axes import follow_axes
 from gradserve_server.models.layers import PASSIVE_OPS, RESHAPING_OPS, Layers
+from gradserve_server.models.layouts import Layout
 from gradserve_server.models.probing import Observation, observe
 from gradserve_server.models.tracing import Traced
 from gradserve_server.ops import Node

@@ -4,6 +4,7 @@ This one pass is what finds the channel axis, puts a transformer's patches back 
 video's frames back in order, and undoes transposes, whatever the architecture.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -11,43 +12,26 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from gradserve_server.graph import Graph
+from gradserve_server.models.layouts import (
+    BATCH,
+    WHOLE,
+    Axis,
+    Factor,
+    Layout,
+    as_padding,
+    is_followed,
+    resized,
+    size_of,
+    sources_of,
+)
 from gradserve_server.models.probing import Observation
 from gradserve_server.ops import Node
-
-Source = tuple[int, int]
-"""An input's place, and an axis of its samples."""
-BATCH: Source = (-1, 0)
 
 CONVOLUTIONS = {"Conv2D", "Conv3D", "DepthwiseConv2dNative", "Conv2DBackpropInput", "Conv3DBackpropInputV2"}
 PRODUCTS = {"MatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3"}
 REDUCTIONS = {"Max", "Mean", "Min", "Prod", "Sum"}
-
-
-@dataclass(frozen=True)
-class Factor:
-    """A run of elements along one source. A reshape can put several factors in one axis."""
-
-    size: int
-    source: Source | None = None
-    """None for channels, and for whatever could not be followed."""
-    flipped: bool = False
-    span: tuple[float, float] = (0, 1)
-    """The fraction of the source that is covered: less than all if the model crops its input."""
-    patches: tuple["Factor", ...] = ()
-    """Set for a token axis: these factors, with learned tokens before or after them."""
-    leading_tokens: int = 0
-
-
-Axis = tuple[Factor, ...]
-
-
-@dataclass(frozen=True)
-class Layout:
-    axes: tuple[Axis, ...]
-    frame: tuple[Factor, int] | None = None
-    """Set if the tensor comes from one index along a source."""
-    untouched: bool = True
-    """Whether the input has been neither padded nor filtered, so that a slice of it is a crop."""
+POOLS = {"AvgPool", "AvgPool3D", "MaxPool", "MaxPool3D"}
+PADS = {"MirrorPad", "Pad", "PadV2"}
 
 
 @dataclass(frozen=True)
@@ -71,11 +55,15 @@ class _Op:
     def argument(self, place: int) -> list[int]:
         return np.ravel(self.seen.values[self.node.input[place]]).tolist()
 
-    def layout(self, axes: Sequence[Axis]) -> Layout:
-        fitted = tuple(_resized(axis, size) for axis, size in zip(axes, self.shape, strict=True))
-        frame = next((layout.frame for layout in self.data if layout.frame), None)
-        filters = self.node.op in CONVOLUTIONS | PRODUCTS or "Pad" in self.node.op or "Pool" in self.node.op
-        return Layout(fitted, frame, not filters and all(layout.untouched for layout in self.data))
+    def layout(self, axes: Sequence[Axis], *, weighted: bool = False) -> Layout:
+        fitted = tuple(resized(axis, size) for axis, size in zip(axes, self.shape, strict=True))
+        along = [*(layout.filtered_along for layout in self.data), *(map(sources_of, fitted) if weighted else ())]
+        return Layout(
+            fitted,
+            frame=next((layout.frame for layout in self.data if layout.frame), None),
+            filtered_along=frozenset().union(*along),
+            is_input=not weighted and all(layout.is_input for layout in self.data),
+        )
 
 
 def follow_axes(graph: Graph, seen: Observation) -> dict[str, Layout]:
@@ -103,28 +91,10 @@ def follow_axes(graph: Graph, seen: Observation) -> dict[str, Layout]:
     return layouts
 
 
-def size_of(axis: Axis) -> int:
-    return math.prod(factor.size for factor in axis)
-
-
-def is_followed(axis: Axis) -> bool:
-    return any(factor.source or factor.patches for factor in axis)
-
-
-def _resized(axis: Axis, size: int) -> Axis:
-    """The axis after an op that kept its meaning but perhaps not its length."""
-    if size_of(axis) == size and axis:
-        return axis
-    if len(axis) == 1 and axis[0].patches:
-        return _resized(axis[0].patches, size)
-    sources = {factor.source for factor in axis if factor.source}
-    return (replace(axis[0], size=size),) if len(sources) == 1 and axis[0].source else (Factor(size),)
-
-
 def _unknown(op: _Op) -> Layout:
     batched = op.shape[:1] == (op.seen.batch,)
     axes = [(Factor(size, BATCH if batched and not place else None),) for place, size in enumerate(op.shape)]
-    return Layout(tuple(axes), untouched=False)
+    return replace(op.layout(axes), is_input=False)
 
 
 def _broadcast(op: _Op) -> Layout:
@@ -135,14 +105,46 @@ def _broadcast(op: _Op) -> Layout:
     axes = []
     for place, size in enumerate(op.shape):
         options = [layout.axes[place - rank] for layout in op.data if rank - place <= len(layout.axes) <= rank]
-        axes.append(max(options, key=lambda axis: (size_of(axis) == size, is_followed(axis))))
+        axes.append(max(options, key=lambda axis: (size_of(axis) == size, is_followed(axis), _is_whole(axis))))
     return op.layout(axes)
 
 
-def _convolve(op: _Op) -> Layout:
-    axes = op.axes
-    axes[1 if op.node.attr["data_format"].s.startswith(b"NC") else -1] = ()
-    return op.layout(axes)
+def _is_whole(axis: Axis) -> bool:
+    return all(factor.span == WHOLE for factor in axis)
+
+
+def _pad(op: _Op) -> Layout:
+    amounts = op.argument(1)
+    return op.layout(
+        [
+            _window(axis, -before, size - before)
+            for axis, before, size in zip(op.axes, amounts[::2], op.shape, strict=True)
+        ]
+    )
+
+
+def _window(axis: Axis, start: int, stop: int) -> Axis:
+    plain = len(axis) == 1 and axis[0].source not in (None, BATCH)
+    return (axis[0].window(start, stop),) if plain and (start, stop) != (0, axis[0].size) else axis
+
+
+def _slide(op: _Op) -> Layout:
+    """Convolution and pooling. Padding that only makes up for the window's width moves nothing."""
+    strides = op.node.attr["strides"].list.i if "strides" in op.node.attr else [math.inf] * len(op.shape)
+    axes = []
+    for axis, size, stride in zip(map(as_padding, op.axes), op.shape, strides, strict=True):
+        before = axis[0].unpadded if len(axis) == 1 else None
+        used_up = before and (stride == math.inf or (size - 1) * stride <= before.size)
+        axes.append((before,) if before and used_up else axis)
+    if weighted := op.node.op in CONVOLUTIONS:
+        axes[1 if op.node.attr["data_format"].s.startswith(b"NC") else -1] = ()
+    return op.layout(axes, weighted=weighted)
+
+
+def _branch(op: _Op) -> Layout:
+    """What a conditional does to an axis whose length it changes cannot be seen from outside."""
+    lengths = [tuple(map(size_of, layout.axes)) for layout in op.data]
+    return _broadcast(op) if op.shape in lengths else _unknown(op)
 
 
 def _multiply_matrices(op: _Op) -> Layout:
@@ -150,7 +152,7 @@ def _multiply_matrices(op: _Op) -> Layout:
     flags = ("transpose_a", "transpose_b") if op.node.op == "MatMul" else ("adj_x", "adj_y")
     rows = left.axes[-1 if op.node.attr[flags[0]].b else -2] if left else ()
     columns = right.axes[-2 if op.node.attr[flags[1]].b else -1] if right else ()
-    return op.layout([*max((layout.axes for layout in op.data), key=len)[:-2], rows, columns])
+    return op.layout([*max((layout.axes for layout in op.data), key=len)[:-2], rows, columns], weighted=True)
 
 
 def _einsum(op: _Op) -> Layout:
@@ -159,7 +161,7 @@ def _einsum(op: _Op) -> Layout:
     for term, layout in zip(terms.split(","), op.operands, strict=True):
         if layout:
             by_letter = dict(zip(_spelled_out(term, len(layout.axes)), layout.axes, strict=True)) | by_letter
-    return op.layout([by_letter.get(letter, ()) for letter in _spelled_out(result, len(op.shape))])
+    return op.layout([by_letter.get(letter, ()) for letter in _spelled_out(result, len(op.shape))], weighted=True)
 
 
 def _spelled_out(term: str, rank: int) -> str:
@@ -179,8 +181,8 @@ def _reshape(op: _Op) -> Layout:
         while (wanted := size // size_of(tuple(axis))) > 1:
             factor = pending.pop(0)
             if factor.size > wanted and factor.size % wanted == 0 and not factor.patches:
-                pending.insert(0, replace(factor, size=factor.size // wanted))
-                factor = replace(factor, size=wanted)
+                pending.insert(0, replace(factor, size=factor.size // wanted, inner=True, unpadded=None))
+                factor = replace(factor, size=wanted, unpadded=None)
             elif wanted % factor.size:
                 return _unknown(op)
             if factor.size > 1 and axis and axis[-1].source == factor.source and not axis[-1].patches:
@@ -214,9 +216,20 @@ def _concatenate(op: _Op) -> Layout:
         first = next(at for at, layout in enumerate(op.operands) if layout)
         leading = _tokens_before(op, first, place) + piece[0].leading_tokens
         axes[place] = (Factor(op.shape[place], patches=piece[0].patches or piece, leading_tokens=leading),)
-    elif len({tuple(factor.source for factor in piece) for piece in pieces}) > 1:
-        axes[place] = ()
+    else:
+        axes[place] = _joined(pieces)
     return op.layout(axes)
+
+
+def _joined(pieces: list[Axis]) -> Axis:
+    """Pieces of one source make one axis again if they follow on from each other, or are its repeated steps."""
+    factors = [piece[0] for piece in pieces if len(piece) == 1]
+    if len(factors) < len(pieces) or len({factor.source for factor in factors}) > 1:
+        return ()
+    in_turn = all(one.span[1] == following.span[0] for one, following in itertools.pairwise(factors))
+    if in_turn or factors[0].source == BATCH or all(factor.size == 1 for factor in factors):
+        return (replace(factors[0], span=(factors[0].span[0], factors[-1].span[1])),)
+    return ()
 
 
 def _tokens_before(op: _Op, first: int, place: int) -> int:
@@ -234,7 +247,7 @@ def _flipped(axis: Axis) -> Axis:
 
 def _slice(op: _Op) -> Layout:
     windows = zip(op.axes, op.argument(1), op.shape, strict=True)
-    return op.layout([_sliced(op, axis, slice(start, start + size)) for axis, start, size in windows])
+    return op.layout([_window(axis, start, start + size) for axis, start, size in windows])
 
 
 def _strided_slice(op: _Op) -> Layout:
@@ -253,23 +266,16 @@ def _strided_slice(op: _Op) -> Layout:
             frame = _frame(remaining.pop(0), start)
         else:
             window = slice(None if masked("begin", place) else start, None if masked("end", place) else stop, step)
-            axes.append(_sliced(op, remaining.pop(0), window))
+            axes.append(_sliced(remaining.pop(0), window))
     layout = op.layout(axes + remaining)
     return replace(layout, frame=frame or layout.frame)
 
 
-def _sliced(op: _Op, axis: Axis, window: slice) -> Axis:
-    if (window.step or 1) < 0:
+def _sliced(axis: Axis, window: slice) -> Axis:
+    start, stop, step = window.indices(size_of(axis))
+    if step < 0:
         return _flipped(axis)
-    if len(axis) != 1 or not op.data[0].untouched or (window.step or 1) > 1 or axis[0].source in (None, BATCH):
-        return axis
-    (factor,) = axis
-    start, stop, _ = window.indices(factor.size)
-    if factor.flipped:
-        start, stop = factor.size - stop, factor.size - start
-    low, high = factor.span
-    span = (low + (high - low) * start / factor.size, low + (high - low) * stop / factor.size)
-    return (replace(factor, span=span),)
+    return _window(axis, start, stop) if step == 1 else axis
 
 
 def _frame(axis: Axis, index: int) -> tuple[Factor, int] | None:
@@ -293,7 +299,7 @@ def _look_up(op: _Op) -> Layout:
     """An embedding or a one-hot code: the indices' axes, then channels."""
     if op.node.op != "OneHot" and op.operands[0] is not None:
         return _broadcast(op)
-    return replace(op.layout([*op.axes, *[()] * (len(op.shape) - len(op.axes))]), untouched=False)
+    return op.layout([*op.axes, *[()] * (len(op.shape) - len(op.axes))], weighted=True)
 
 
 def _carry_list(op: _Op) -> Layout:
@@ -302,11 +308,13 @@ def _carry_list(op: _Op) -> Layout:
 
 
 def _stack_list(op: _Op) -> Layout:
-    return replace(op.layout([*op.axes[:-1], ()]), untouched=False)
+    return op.layout([*op.axes[:-1], ()], weighted=True)
 
 
 _RULES: dict[str, Callable[[_Op], Layout]] = {
-    **dict.fromkeys(CONVOLUTIONS, _convolve),
+    **dict.fromkeys((*CONVOLUTIONS, *POOLS, "SpaceToBatchND"), _slide),
+    **dict.fromkeys(PADS, _pad),
+    **dict.fromkeys(("If", "StatelessIf"), _branch),
     **dict.fromkeys(PRODUCTS, _multiply_matrices),
     **dict.fromkeys(REDUCTIONS, _reduce),
     **dict.fromkeys(("GatherV2", "OneHot", "ResourceGather"), _look_up),

@@ -11,10 +11,9 @@ from gradserve_server.errors import cause
 from gradserve_server.flattening import CUSTOM_GRADIENT
 from gradserve_server.graph import Graph, producer
 from gradserve_server.models.analysis import Analysis
-from gradserve_server.models.grids import shape_of
 from gradserve_server.models.layers import Layer
 from gradserve_server.models.outputs import Output
-from gradserve_server.ops import Node
+from gradserve_server.ops import Node, shape_of
 
 
 def cut(model: str, analysis: Analysis, output: Output, layer: Layer, device: str) -> Program:
@@ -26,15 +25,15 @@ def cut(model: str, analysis: Analysis, output: Output, layer: Layer, device: st
         key=repr((graph.digest, layer.name, layer.grid, graph.outputs.index(output.tensor), output.scoring)),
         device=device,
         inputs=[tf.TensorSpec([batch, *spec.shape[1:]], spec.dtype) for spec in analysis.traced.inputs.values()],
-        mask=tf.TensorSpec([None] * (1 + len(mask_shape(output)))),
+        mask=tf.TensorSpec([None] * (1 + len(mask_shape(output.shape, output)))),
         answer_count=3 + len(graph.outputs),
         trunk=halves.trunk,
         head=halves.head,
     )
 
 
-def mask_shape(output: Output) -> tuple[int | None, ...]:
-    return tuple(size for axis, size in enumerate(output.shape) if axis != output.class_axis)
+def mask_shape(shape: Sequence[int | None], output: Output) -> tuple[int | None, ...]:
+    return tuple(size for axis, size in enumerate(shape) if axis != output.class_axis)
 
 
 class _Halves:

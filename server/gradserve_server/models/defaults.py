@@ -33,7 +33,7 @@ def layers_reaching(analysis: Analysis, logits: str) -> list[Layer]:
 
 
 def default_layer(analysis: Analysis, layers: list[Layer], logits: str, dense: bool) -> Layer | None:
-    """The last layer that computes features, among those that keep the most of an input's axes."""
+    """The last layer that computes features, or the last before one of the input's axes was pooled away."""
     graph = analysis.traced.graph
     # In a segmentation model, the class scores are a feature map too.
     scores = {logits}
@@ -48,13 +48,23 @@ def default_layer(analysis: Analysis, layers: list[Layer], logits: str, dense: b
             for tensor in graph.inputs
         )
 
-    def merit(layer: Layer) -> tuple[bool, int]:
-        assert layer.grid
-        return not is_gate(layer), len(layer.grid.sources)
-
     candidates = [layer for layer in layers if layer.computes and not (dense and scores & {*layer.tensors})]
-    features = [layer for layer in candidates if not analysis.layouts[layer.tensors[0]].untouched]
-    return max(reversed(features), key=merit, default=None)
+    features = [layer for layer in candidates if not analysis.layouts[layer.tensors[0]].is_input and not is_gate(layer)]
+    if not features or not _axis_count(features[-1]):
+        return features[-1] if features else None
+    return max(reversed(features), key=_axis_count)
+
+
+def parallel_branch(analysis: Analysis, layers: list[Layer], default: Layer) -> Layer | None:
+    """The end of a branch that neither feeds the default layer nor follows it, and that its map leaves out."""
+    graph = analysis.traced.graph
+    in_line = graph.ancestors(default.tensors) | graph.descendants(default.tensors)
+    beside = [layer for layer in layers if layer.computes and producer(layer.tensors[0]) not in in_line]
+    return beside[-1] if beside else None
+
+
+def _axis_count(layer: Layer) -> int:
+    return len(layer.grid.sources) if layer.grid else 0
 
 
 def _without_gradient(analysis: Analysis, layers: list[Layer], logits: str) -> list[Layer]:

@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 
 import tensorflow as tf
 
-from gradserve_server.models.axes import BATCH, Axis, Factor, Layout, Source, size_of
+from gradserve_server.models.layouts import BATCH, Axis, Factor, Layout, Source, size_of
+from gradserve_server.ops import shape_of
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,8 @@ class Grid:
     """The places, among all factors, of the batch, then the positions, then the channels."""
     channels: int
     open_sources: frozenset[Source]
+    covered_axes: tuple[int, ...] = ()
+    """The input's axes that a resized map has: those of `positions`, and any that were pooled away."""
 
     @property
     def sources(self) -> list[Source]:
@@ -55,13 +58,11 @@ class Grid:
         return factor.source in self.open_sources if factor.source else bool(self.open_sources)
 
 
-def shape_of(tensor: tf.Tensor) -> list[tf.Tensor | int]:
-    """Static sizes where they are known, so that no engine has to compute them."""
-    return [tf.shape(tensor)[axis] if size is None else size for axis, size in enumerate(tensor.shape)]
-
-
 def grid_of(layouts: Sequence[Layout], positions: Collection[Source], open_sources: frozenset[Source]) -> Grid | None:
-    """None unless the tensor, or the frames, make a feature map with more than one position."""
+    """None unless the tensor, or the frames, make a feature map with more than one position.
+
+    `positions` are the sources that are not channels.
+    """
     axes = list(layouts[0].axes)
     if len(layouts) > 1:
         frames = [layout.frame for layout in layouts if layout.frame]
@@ -69,7 +70,11 @@ def grid_of(layouts: Sequence[Layout], positions: Collection[Source], open_sourc
             return None
         axes.insert(0, (frames[0][0],))
     grid = _aligned(axes, positions, open_sources) or _unaligned(axes, open_sources)
-    return grid if grid and math.prod(factor.size for factor in grid.positions) > 1 else None
+    if grid is None or math.prod(factor.size for factor in grid.positions) <= 1:
+        return None
+    inputs = {place for place, _ in grid.sources}
+    covered = {axis for place, axis in (*grid.sources, *layouts[0].filtered_along) if place in inputs}
+    return replace(grid, covered_axes=tuple(sorted(covered)))
 
 
 def _aligned(axes: list[Axis], positions: Collection[Source], open_sources: frozenset[Source]) -> Grid | None:
@@ -103,7 +108,8 @@ def _aligned(axes: list[Axis], positions: Collection[Source], open_sources: froz
     sources = [factor.source for axis in kept for factor in axis if factor.source]
     inputs = {source[0] for source in sources if source != BATCH}
     unknown_sizes = sum(factor.source in open_sources for axis in kept if len(axis) > 1 for factor in axis)
-    if len(set(sources)) < len(sources) or len(inputs) != 1 or unknown_sizes > 1:
+    in_blocks = any(factor.inner for axis in kept for factor in axis if factor.source)
+    if in_blocks or len(set(sources)) < len(sources) or len(inputs) != 1 or unknown_sizes > 1:
         return None
     return _sorted(kept, tokens, open_sources)
 

@@ -1,6 +1,7 @@
 """Checks what a caller sent against one of the model's inputs, and makes it ready for the model."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +11,7 @@ from gradserve.results import Array, Box, Shape
 from gradserve_server.errors import LoadError
 from gradserve_server.models import images
 from gradserve_server.models.analysis import Analysis
+from gradserve_server.models.layers import Layer
 from gradserve_server.models.preprocessing import Preprocessor
 from gradserve_server.settings import Limits, Preprocessing
 
@@ -24,13 +26,16 @@ class Prepared:
 
 
 class Input:
-    def __init__(self, model: str, analysis: Analysis, place: int, limits: Limits) -> None:
+    def __init__(self, model: str, analysis: Analysis, place: int, layers: Iterable[Layer], limits: Limits) -> None:
         self.name, spec = list(analysis.traced.inputs.items())[place]
         self.shape: Shape = tuple(spec.shape[1:])
         self.dtype = np.dtype(spec.dtype.as_numpy_dtype)
         self._facts, self._limits = analysis.facts[place], limits
         self._subject = f"Model {model!r}" if len(analysis.facts) == 1 else f"Input {self.name!r} of model {model!r}"
-        self.position_axes = sorted(axis for source, axis in analysis.layers.positions if source == place)
+        grids = (layer.grid for layer in layers if layer.grid and layer.grid.sources)
+        self.position_axes = next((grid.covered_axes for grid in grids if grid.sources[0][0] == place), ())
+        """Those of the first of `layers` that can be laid over this input. Its other axes are channels."""
+        self.trial_shape = analysis.sample_shapes[place]
         others = [axis for axis in range(len(self.shape)) if axis not in self.position_axes]
         self._channel_axis = others[-1] if others else None
         self._channels = 1 if self._channel_axis is None else self.shape[self._channel_axis]

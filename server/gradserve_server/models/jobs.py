@@ -43,7 +43,6 @@ class Job:
             layer=layer.name,
             output=self._output.name,
             target=None if question.target == TOP_CLASS else question.target,
-            resize=options.resize and self._placement.aligned,
             mask=None,
         )
 
@@ -55,6 +54,8 @@ class Job:
             self.input_bytes += sum(one.array.nbytes for one in prepared)
             self.reply_bytes += model.output_bytes + 4 * top_k * self._placement.elements(prepared, self.options)
             self._check_size()
+        if options.resize and not all(map(self._placement.is_aligned, self._samples)):
+            self.options = dataclasses.replace(self.options, resize=False)
         self.works = [Work([one.array for one in prepared], question, top_k, mask) for prepared in self._samples]
 
     def results(self, answers: Sequence[Answer | Exception], request_id: str) -> list[Result]:
@@ -67,8 +68,9 @@ class Job:
         if isinstance(answer, Exception):
             raise answer
         model, output = self.model, self._output
+        self._check_mask_shape(answer)
         small = not self._large_reply and any(one.encoded for one in sample)
-        max_elements = _SMALL_REPLY_MAP_BYTES // (4 * len(answer.maps)) if small else None
+        max_elements = _SMALL_REPLY_MAP_BYTES // (4 * len(answer.maps) * len(self._samples)) if small else None
         maps = tuple(
             Map(
                 self._placement.place(raw.heatmap, sample, self.options, max_elements),
@@ -80,7 +82,7 @@ class Job:
             for raw in answer.maps
         )
         outputs: dict[str, Array | None] = {}
-        room = _SMALL_REPLY_OUTPUT_BYTES if small else math.inf
+        room = _SMALL_REPLY_OUTPUT_BYTES / len(self._samples) if small else math.inf
         for name, value in zip(model.analysis.traced.output_names, answer.outputs, strict=True):
             outputs[name] = value if value.nbytes <= room else None
             room -= value.nbytes if value.nbytes <= room else 0
@@ -133,12 +135,19 @@ class Job:
             return None
         if not self._output.scoring.dense:
             raise InvalidArgument(f"Got a mask, but output {self._output.name!r} has no positions for it to choose.")
-        mask, wanted = as_array(options.mask), mask_shape(self._output)
+        mask, wanted = as_array(options.mask), mask_shape(self._output.shape, self._output)
         if not fits(mask.shape, wanted) or not mask.size:
             raise InvalidArgument(f"Output {self._output.name!r} takes a mask of {show(wanted)} but got {mask.shape}.")
         if not np.isfinite(mask).all():
             raise InvalidArgument("The mask holds NaN or infinity. Use 0 for outside and 1 for inside.")
         return (mask != 0).astype(np.float32)
+
+    def _check_mask_shape(self, answer: Answer) -> None:
+        """An output of any size shows its shape only once it is computed."""
+        if (mask := self.works[0].mask) is not None:
+            shape = answer.outputs[self.model.analysis.traced.output_names.index(self._output.name)].shape
+            if mask.shape != (wanted := mask_shape(shape, self._output)):
+                raise InvalidArgument(f"Output {self._output.name!r} takes a mask of {wanted} but got {mask.shape}.")
 
     def _columns(self, entries: Sequence[Entry], count: int) -> list[list[Any]]:
         """Each input's samples."""

@@ -5,9 +5,10 @@ from dataclasses import dataclass, replace
 
 from gradserve import InvalidArgument
 from gradserve_server.errors import quote, suggest
-from gradserve_server.graph import Graph, producer
-from gradserve_server.models.axes import BATCH, CONVOLUTIONS, PRODUCTS, REDUCTIONS, Layout, Source
+from gradserve_server.graph import producer
+from gradserve_server.models.axes import PADS, POOLS, REDUCTIONS
 from gradserve_server.models.grids import Grid, grid_of
+from gradserve_server.models.layouts import Layout
 from gradserve_server.models.probing import Observation
 from gradserve_server.models.tracing import Call, Traced
 
@@ -16,11 +17,11 @@ RESHAPING_OPS = {"Cast", "EnsureShape", "ExpandDims", "Identity", "Reshape", "Sq
 PASSIVE_OPS = (
     RESHAPING_OPS
     | REDUCTIONS
-    | {"AvgPool", "AvgPool3D", "MaxPool", "MaxPool3D", "MaxPoolV2", "MirrorPad", "Pad", "PadV2"}
+    | POOLS
+    | PADS
     | {"BroadcastTo", "DepthToSpace", "Pack", "ReverseV2", "Slice", "Split", "SplitV", "StridedSlice", "Tile", "Unpack"}
     | {"ResizeBicubic", "ResizeBilinear", "ResizeNearestNeighbor", "ScaleAndTranslate"}
 )
-_WEIGHTED_OPS = CONVOLUTIONS | PRODUCTS | {"Einsum", "GatherV2", "ResourceGather", "TensorListStack"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,24 +39,28 @@ class Layer:
 class Layers:
     def __init__(self, traced: Traced, seen: Observation, layouts: dict[str, Layout]) -> None:
         self._model_name = traced.name
-        self.positions = _position_sources(traced.graph, layouts)
-        """The input axes that features are computed along. An input's other axes are its channels."""
+        frames = {layout.frame[0].source for layout in layouts.values() if layout.frame}
+        self.positions = frozenset().union(*(layout.filtered_along for layout in layouts.values()))
+        """The input axes that features are computed along anywhere in the model."""
         self.open_sources = frozenset(
             (place, axis)
             for place, spec in enumerate(traced.inputs.values())
             for axis, size in enumerate(spec.shape[1:])
             if size is None
         )
+
+        def grid(*tensors: str) -> Grid | None:
+            own = [layouts[tensor] for tensor in tensors]
+            stacked = {source for source in frames if source and not own[0].is_input}
+            return grid_of(own, (own[0].filtered_along or self.positions) | stacked, self.open_sources)
+
         layers = []
         for path, calls in _calls_by_path(traced, seen).items():
             tensors = tuple(tensor for tensor, _ in calls)
-            if grid := grid_of([layouts[tensor] for tensor in tensors], self.positions, self.open_sources):
-                layers.append(Layer("", path, tensors, grid, calls[0][1]))
-                continue
-            for place, (tensor, computes) in enumerate(calls):
-                grid = grid_of([layouts[tensor]], self.positions, self.open_sources)
-                suffix = f":{place}" if len(calls) > 1 else ""
-                layers.append(Layer(suffix, path, (tensor,), grid, computes))
+            if len(calls) == 1 or grid(*tensors):
+                layers.append(Layer("", path, tensors, grid(*tensors), calls[0][1]))
+            else:
+                layers += [Layer(f":{at}", path, (one,), grid(one), own) for at, (one, own) in enumerate(calls)]
 
         uses = Counter(path[-1] for path in {layer.path for layer in layers})
         order = {name: place for place, name in enumerate(traced.graph.nodes)}
@@ -91,17 +96,6 @@ class Layers:
     def _full_names(self, layer: Layer) -> tuple[str, str]:
         path = "/".join(("", self._model_name, *layer.path))
         return path, path + layer.name.rpartition(layer.path[-1])[2]
-
-
-def _position_sources(graph: Graph, layouts: dict[str, Layout]) -> set[Source]:
-    sources = set()
-    for name in graph.data_nodes:
-        if graph.nodes[name].op in _WEIGHTED_OPS and (layout := layouts.get(f"{name}:0")):
-            factors = [factor for axis in layout.axes for factor in axis]
-            factors += [patch for factor in factors for patch in factor.patches]
-            factors += [layout.frame[0]] if layout.frame else []
-            sources |= {factor.source for factor in factors if factor.source not in (None, BATCH)}
-    return {source for source in sources if source}
 
 
 def _own_call(node: str) -> Call:

@@ -101,14 +101,21 @@ class _Loader:
         return Loaded(model)
 
     def saved_model(self, path: Path) -> Loaded:
-        """Reads the graph alone. Keras metadata is not needed, so a Lambda layer's Python never runs."""
+        """Reads the graph alone. Where that is enough, a Lambda layer's Python never runs."""
         folder = path if path.is_dir() else path.parent
         graphs = [one.graph_def for one in SavedModel.FromString((folder / "saved_model.pb").read_bytes()).meta_graphs]
         if not graphs:
             raise EOFError("saved_model.pb holds no graph")
         for graph in () if self.settings.trust_code else graphs:
             refuse_host_ops([*graph.node, *(node for body in graph.library.function for node in body.node_def)])
-        return Loaded(tf.saved_model.load(str(folder)))
+        model = tf.saved_model.load(str(folder))
+        if model.signatures or not (metadata := folder / "keras_metadata.pb").exists():
+            return Loaded(model)
+        # Saved without traces, so only Keras can rebuild it.
+        from tf_keras.protobuf.saved_metadata_pb2 import SavedMetadata
+
+        config = [json.loads(node.metadata) for node in SavedMetadata.FromString(metadata.read_bytes()).nodes]
+        return Loaded(self.keras_for(config, "2.").models.load_model(str(folder), self.custom_objects(), False))
 
     def preset(self, source: Path | str) -> Loaded:
         return Loaded(*presets.load(str(source), trust_code=self.settings.trust_code))

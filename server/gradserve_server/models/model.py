@@ -14,6 +14,7 @@ import tensorflow as tf
 
 from gradserve import Error, InvalidArgument, LayerInfo, ModelInfo, OutputInfo, ResourceExhausted
 from gradserve_server import runtime
+from gradserve_server.engines.program import difference, sample_questions
 from gradserve_server.engines.race import Choice
 from gradserve_server.engines.runner import Answer, Runner, SampleShapes, Work
 from gradserve_server.errors import LoadError, cause, quote, suggest
@@ -29,6 +30,7 @@ from gradserve_server.settings import Limits, ModelSettings, OutputSettings, Pre
 
 Route = tuple[Output, Layer]
 _UNLISTED_LAYERS_KEPT = 16
+_TRACE_TOLERANCE = 0.03  # The model itself may compute in 16 bits.
 
 
 def open_model(
@@ -48,14 +50,34 @@ def open_model(
         if stored and not settings.trust_code:
             refuse_host_ops(traced.graph.nodes.values())
         model = Model(name, traced, _with_carried(settings, loaded), limits, folder, device)
-        del loaded
         if warm:
             model.warm()
+            _check_trace(model, traced)
+        traced.eager.clear()
+        del loaded
     except Error as error:
         origin = f" from {os.fspath(source)!r}" if stored else ""
         raise LoadError(f"Cannot load model {name!r}{origin}. {error}") from error.__cause__
     runtime.release_memory()
     return model
+
+
+def _check_trace(model: "Model", traced: Traced) -> None:
+    """Python code can act otherwise when it does not know a size, and no engine's race would show that."""
+    if not (model.analysis.layers.open_sources and traced.eager):
+        return
+    probe = model.analysis.probe(1)
+    try:
+        expected = traced.eager[0](*map(tf.constant, probe))
+    except tf.errors.OpError:  # Channels first, say, which eager TensorFlow cannot run on a CPU.
+        return
+    answers, _ = next(iter(model.runners.values())).plain(probe, sample_questions(1), False)
+    floats = [(ours, theirs) for ours, theirs in zip(answers[3:], expected, strict=True) if theirs.dtype.is_floating]
+    if difference(*zip(*floats, strict=True)) > _TRACE_TOLERANCE:
+        raise LoadError(
+            "Under tf.function with open sizes, it gives other outputs than when it is called. "
+            "Fix the sizes with `inputs`."
+        )
 
 
 def _with_carried(settings: ModelSettings, loaded: loading.Loaded) -> ModelSettings:
@@ -80,11 +102,12 @@ class Model:
         if len(self.compiled_shapes) > limits.compiled_shapes:
             raise LoadError(f"`shapes` is past the limit of {limits.compiled_shapes} (limits.compiled_shapes).")
         self.analysis = analyse(traced, self.compiled_shapes[0] if self.compiled_shapes else None)
-        self.inputs = [Input(name, self.analysis, place, limits) for place in range(len(traced.inputs))]
-        for preprocessing in settings.preprocessing:
-            self._input_for(preprocessing).declare(preprocessing)
         self.outputs = self._read_outputs(folder)
         self.default_output = next(iter(self.outputs.values()))
+        layers = [self.default_output.default_layer, *reversed(self.analysis.layers.all)]
+        self.inputs = [Input(name, self.analysis, place, layers, limits) for place in range(len(traced.inputs))]
+        for preprocessing in settings.preprocessing:
+            self._input_for(preprocessing).declare(preprocessing)
         self.output_bytes = sum(4 * math.prod(self.analysis.seen.shapes[one][1:]) for one in traced.graph.outputs)
         self.runners = {route: self._new_runner(route) for route in self._listed_routes()}
         self._unlisted = functools.lru_cache(_UNLISTED_LAYERS_KEPT)(self._new_runner)
@@ -180,6 +203,7 @@ class Model:
     def _blame(self, error: tf.errors.OpError, work: Work) -> Exception:
         """Only a size that could not be checked beforehand makes a failure the caller's."""
         message = f"Model {self.name!r} cannot run on a sample of shape {' and '.join(map(str, work.shapes))}"
+        message += "" if work.mask is None else f" with a mask of shape {work.mask.shape}"
         if not self.analysis.layers.open_sources:
             return error
         if isinstance(error, tf.errors.ResourceExhaustedError):

@@ -1,5 +1,6 @@
 """Reads each output off the graph: its task, its logits, and the layers that can explain it."""
 
+import logging
 import math
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,9 +11,12 @@ from gradserve_server.errors import LoadError, quote, suggest
 from gradserve_server.graph import Graph, producer
 from gradserve_server.models import presets
 from gradserve_server.models.analysis import Analysis
-from gradserve_server.models.defaults import default_layer, layers_reaching
+from gradserve_server.models.defaults import default_layer, layers_reaching, parallel_branch
 from gradserve_server.models.layers import RESHAPING_OPS, Layer
+from gradserve_server.models.layouts import sources_of
 from gradserve_server.settings import OutputSettings, read_text
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -81,7 +85,13 @@ def read_output(model: str, analysis: Analysis, name: str, settings: OutputSetti
     if (default := default_layer(analysis, layers, logits, dense)) is None:
         return None
     kind = activation.op if activation else None
-    scoring = Scoring(_task(settings.task, kind, units, dense), units, kind, settings.threshold, dense)
+    scoring = Scoring(
+        _task(settings.task, kind, units, dense, any(map(sources_of, analysis.layouts[tensor].axes))),
+        units,
+        kind,
+        settings.threshold,
+        dense,
+    )
     if settings.threshold != 0.5 and not (scoring.two_sided or kind == "Sigmoid"):
         raise LoadError(f"`threshold` is set, but output {name!r} is neither a sigmoid nor binary.")
     labels = _read_labels(settings.labels, folder)
@@ -94,6 +104,9 @@ def read_output(model: str, analysis: Analysis, name: str, settings: OutputSetti
     output = Output(name, tensor, listed, class_axis, activation, scoring, labels, set(layers), default)
     if settings.layer:
         output.default_layer = output.check_layer(model, analysis.layers.find(model, settings.layer))
+    elif beside := parallel_branch(analysis, layers, default):
+        message = "Model %r has parallel branches: by default its maps show %r and not %r. Choose with `layer`."
+        log.warning(message, model, default.name, beside.name)
     if settings.default_target is not None:
         output.default_target = output.find_target(model, settings.default_target)
     return output
@@ -124,6 +137,8 @@ def _class_axis(analysis: Analysis, tensor: str) -> tuple[int, int]:
     shape = analysis.seen.shapes[tensor][1:]
     axes = analysis.layouts[tensor].axes[1:] if tensor in analysis.layouts else ()
     positional = [bool(axis) and all(one.source in analysis.layers.positions for one in axis) for axis in axes]
+    if not any(positional) and sum(size > 1 for size in shape) > 1:  # Behind a bottleneck: channels last.
+        return len(shape) - 1, shape[-1]
     others = [place for place in range(len(shape)) if positional[place : place + 1] != [True]]
     if not others:
         return len(shape), 1
@@ -131,10 +146,10 @@ def _class_axis(analysis: Analysis, tensor: str) -> tuple[int, int]:
     return place, shape[place]
 
 
-def _task(declared: Task | None, activation: str | None, units: int, dense: bool) -> Task:
+def _task(declared: Task | None, activation: str | None, units: int, dense: bool, per_position: bool) -> Task:
     if dense:
         possible: list[Task] = ["segmentation", "regression"]
-        possible = possible if activation or units > 1 else possible[::-1]
+        possible = possible if activation or (units > 1 and per_position) else possible[::-1]
     elif units == 1:
         possible = ["binary", "regression"] if activation == "Sigmoid" else ["regression", "binary"]
     else:

@@ -10,8 +10,7 @@ from gradserve.results import Array
 from gradserve_server.cam.resizing import resize, resize_into
 from gradserve_server.models.inputs import Input, Prepared
 from gradserve_server.models.layers import Layer
-
-Span = tuple[float, float]
+from gradserve_server.models.layouts import WHOLE, Span
 
 
 class Placement:
@@ -19,10 +18,15 @@ class Placement:
         assert layer.grid
         self._grid = layer.grid
         sources = layer.grid.sources
-        self.aligned = bool(sources)
         self._place = sources[0][0] if sources else 0
-        self._axes = inputs[self._place].position_axes
+        self._axes = layer.grid.covered_axes
+        self._input = inputs[self._place]
         self._own_axes = [axis for _, axis in sources]
+
+    def is_aligned(self, sample: Sequence[Prepared]) -> bool:
+        """Where a model crops or pads an axis of any size, the result is known only for the size that was tried."""
+        shape, trial = sample[self._place].array.shape, self._input.trial_shape
+        return bool(self._axes) and (shape == trial or all(factor.span == WHOLE for factor in self._grid.positions))
 
     def box(self, sample: Sequence[Prepared]) -> Box | None:
         return sample[self._place].box
@@ -37,7 +41,7 @@ class Placement:
 
     def place(self, heatmap: Array, sample: Sequence[Prepared], options: Options, max_elements: int | None) -> Array:
         sent = sample[self._place]
-        tiled = options.tile_channels and self.aligned
+        tiled = options.tile_channels and self._axes
         channels = math.prod(size for axis, size in enumerate(sent.shape) if axis not in self._axes) if tiled else 1
         if options.resize or channels > 1:  # An axis that the layer has pooled away is covered evenly.
             sizes = dict(zip(self._own_axes, heatmap.shape, strict=True))
@@ -56,8 +60,8 @@ class Placement:
     def _spans(self, sent: Prepared) -> list[Span]:
         """The part of each axis that the layer covers, after the preprocessing's crop and the model's own."""
         inner = {factor.source[1]: factor.span for factor in self._grid.positions if factor.source}
-        spans = [inner.get(axis, (0, 1)) for axis in self._axes]
-        if sent.encoded or (box := sent.box) is None:
+        spans = [inner.get(axis, WHOLE) for axis in self._axes]
+        if sent.encoded or (box := sent.box) is None or self._axes != self._input.position_axes:
             return spans
         windows = zip(spans, (box.y, box.x), (box.height, box.width), self._axes, strict=True)
         return [

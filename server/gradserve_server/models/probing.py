@@ -17,6 +17,9 @@ _MAX_ELEMENTS = 2**18
 _TAKE_AXIS_ARGUMENTS = {
     "ConcatV2",
     "Max",
+    "MirrorPad",
+    "Pad",
+    "PadV2",
     "Mean",
     "Min",
     "Prod",
@@ -53,6 +56,8 @@ def observe(traced: Traced, declared: Sequence[tuple[int, ...]] | None) -> Obser
                 continue
             if all(seen.shapes[output][:1] == (batch,) for output in traced.graph.outputs):
                 return seen
+    if traced.fixed_batch > 1:
+        raise LoadError(f"It runs only on batches of exactly {traced.fixed_batch}. Save it with an open batch size.")
     if failure is None:
         raise LoadError("One of its outputs has no batch axis.")
     raise LoadError(
@@ -61,7 +66,13 @@ def observe(traced: Traced, declared: Sequence[tuple[int, ...]] | None) -> Obser
 
 
 def _plausible_shapes(specs: list[tf.TensorSpec]) -> list[tuple[tuple[int, ...], ...]]:
-    filled = [tuple(tuple(size or guess for size in spec.shape[1:]) for spec in specs) for guess in _OPEN_SIZES]
+    def fill(shape: Sequence[int | None], guess: int, stretch: int) -> tuple[int, ...]:
+        last = max((axis for axis, size in enumerate(shape) if not size), default=None)
+        wide = stretch if list(shape).count(None) > 1 else 1
+        return tuple(size or guess * (wide if axis == last else 1) for axis, size in enumerate(shape))
+
+    # Oblong first, since a model that crops or pads to a square shows it only then.
+    filled = [tuple(fill(spec.shape[1:], guess, wide) for spec in specs) for wide in (2, 1) for guess in _OPEN_SIZES]
     small = [shapes for shapes in filled if max(map(np.prod, shapes)) <= _MAX_ELEMENTS]
     return list(dict.fromkeys(small or filled[-1:]))
 

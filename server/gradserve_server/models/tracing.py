@@ -5,16 +5,18 @@ import itertools
 import re
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import keras
 import tensorflow as tf
 
 from gradserve_server.errors import LoadError, cause
 from gradserve_server.flattening import flatten
 from gradserve_server.graph import Graph
+from gradserve_server.ops import shape_of
 from gradserve_server.settings import InputSettings
 
 _MARKER = re.compile(r"gradserve(\d+)call(_\d+)?")
@@ -37,6 +39,10 @@ class Traced:
     calls: dict[str, tuple[Call, ...]]
     """For each node, the layers that were running when it was made, outermost first."""
     name: str
+    fixed_batch: int
+    """The batch size that the model declares, or 0."""
+    eager: list[Callable[..., list[tf.Tensor]]]
+    """The model itself, to check the graph against. Emptied after loading, to free it."""
 
 
 def trace(model: Any, declared: Mapping[str, InputSettings], device: str) -> Traced:
@@ -48,14 +54,15 @@ def trace(model: Any, declared: Mapping[str, InputSettings], device: str) -> Tra
 
 
 def _trace_keras(model: Any, declared: Mapping[str, InputSettings], device: str) -> Traced:
-    inputs, structure = _keras_inputs(model, declared)
+    declared_inputs, structures = _keras_inputs(model, declared)
 
-    def call(*tensors: tf.Tensor) -> Any:
+    def call_with(structure: Any, *tensors: tf.Tensor) -> Any:
         return model(tf.nest.map_structure(lambda place: tensors[place], structure), training=False)
 
     layers = list({id(layer): layer for layer in _sublayers(model)}.values())
     with _marked(layers):
-        graph, inputs, names = _trace(model, call, inputs, device)
+        calls_to_try = [functools.partial(call_with, structure) for structure in structures]
+        graph, inputs, names, eager = _trace(model, calls_to_try, declared_inputs, device)
     if names == _numbered("output", len(names)) and len(getattr(model, "output_names", None) or ()) == len(names):
         names = list(model.output_names) if len(set(model.output_names)) == len(names) else names
 
@@ -63,7 +70,9 @@ def _trace_keras(model: Any, declared: Mapping[str, InputSettings], device: str)
         markers = _MARKER.finditer(node)
         return tuple(Call(node[: marker.end()], layers[int(marker[1])].name) for marker in markers)
 
-    return Traced(graph, inputs, names, {node: calls(node) for node in graph.nodes}, model.name)
+    return Traced(
+        graph, inputs, names, {node: calls(node) for node in graph.nodes}, model.name, _batch(declared_inputs), [eager]
+    )
 
 
 def _trace_saved_model(model: Any, signatures: Mapping[str, Any], device: str) -> Traced:
@@ -71,20 +80,24 @@ def _trace_saved_model(model: Any, signatures: Mapping[str, Any], device: str) -
         raise LoadError(f"It has the signatures {sorted(signatures)}, and none is called 'serving_default'.")
     signature = signatures.get("serving_default") or next(iter(signatures.values()))
     specs = dict(sorted(signature.structured_input_signature[1].items()))
-    graph, inputs, names = _trace(
-        model, lambda *tensors: signature(**dict(zip(specs, tensors, strict=True))), specs, device
-    )
+    call = [lambda *tensors: signature(**dict(zip(specs, tensors, strict=True)))]
+    graph, inputs, names, _ = _trace(model, call, specs, device)
     # Keras 3 opens each layer's scope twice, so that its ops land under "name_1".
     suffix = r"_\d+$" if hasattr(model, "_all_variables") else "$"
-    return Traced(graph, inputs, names, _calls_from_scopes(graph, suffix), "")
+    return Traced(graph, inputs, names, _calls_from_scopes(graph, suffix), "", _batch(specs), [])
+
+
+def _batch(inputs: dict[str, tf.TensorSpec]) -> int:
+    return next(iter(inputs.values())).shape[0] or 0
 
 
 def _trace(
-    model: Any, call: Callable[..., Any], inputs: dict[str, tf.TensorSpec], device: str
-) -> tuple[Graph, dict[str, tf.TensorSpec], list[str]]:
+    model: Any, calls: Sequence[Callable[..., Any]], inputs: dict[str, tf.TensorSpec], device: str
+) -> tuple[Graph, dict[str, tf.TensorSpec], list[str], Callable[..., list[tf.Tensor]]]:
+    """Uses the first of `calls` that works, and returns it with its outputs flattened."""
     names: list[str] = []
 
-    def flat_call(*tensors: tf.Tensor) -> list[tf.Tensor]:
+    def flat_call(call: Callable[..., Any], *tensors: tf.Tensor) -> list[tf.Tensor]:
         outputs = _named(call(*tensors), "output")
         names[:] = outputs
         return list(outputs.values())
@@ -94,19 +107,21 @@ def _trace(
             raise LoadError(f"Its input {name!r} is {spec.dtype.name} of shape {spec.shape}, not a batch of numbers.")
     failure = None
     # Some hand-written `call`s branch on a tensor, which takes the slower AutoGraph, or need the batch size.
-    for batch, autograph in itertools.product((None, 1), (False, True)):
+    for batch, autograph, call in itertools.product((None, 1), (False, True), calls):
         specs = {name: tf.TensorSpec([batch, *spec.shape[1:]], spec.dtype) for name, spec in inputs.items()}
         try:
-            function = tf.function(flat_call, autograph=autograph).get_concrete_function(*specs.values())
+            function = tf.function(
+                flat := functools.partial(flat_call, call), autograph=autograph
+            ).get_concrete_function(*specs.values())
         except Exception as error:
-            failure = error
+            failure = failure or error
             continue
         specs = {name: tf.TensorSpec(spec.shape, _raised(spec.dtype)) for name, spec in specs.items()}
         graph = flatten(function, device)
         has_tables = any(weight.dtype == tf.resource for weight in graph.weights.values())
         if has_tables or any("PyFunc" in node.op for node in graph.nodes.values()):
             weakref.finalize(graph, [model, function].clear)  # Tables and callbacks die with what made them.
-        return graph, specs, names
+        return graph, specs, names, flat
     assert failure is not None
     raise LoadError(f"It cannot be traced by tf.function: {cause(failure)}") from failure
 
@@ -115,14 +130,15 @@ def _raised(dtype: tf.DType) -> tf.DType:
     return tf.float32 if dtype in (tf.float16, tf.bfloat16) else dtype
 
 
-def _keras_inputs(model: Any, declared: Mapping[str, InputSettings]) -> tuple[dict[str, tf.TensorSpec], Any]:
-    """Returns the inputs by name, and the model's argument with each input's place in it."""
+def _keras_inputs(model: Any, declared: Mapping[str, InputSettings]) -> tuple[dict[str, tf.TensorSpec], list[Any]]:
+    """Returns the inputs by name, and the forms that the model's argument may have, with each input's place in it."""
     if declared:
         specs = {
             name: tf.TensorSpec([None, *(None if size == -1 else size for size in one.shape)], one.dtype)
             for name, one in declared.items()
         }
-        return specs, 0 if len(specs) == 1 else {name: place for place, name in enumerate(specs)}
+        places = {name: place for place, name in enumerate(specs)}
+        return specs, [0, places] if len(specs) == 1 else [places, list(places.values())]
     if getattr(model, "inputs", None):
         nest = model.inputs[0] if len(model.inputs) == 1 else model.inputs
         nest = getattr(model, "input", nest)
@@ -139,9 +155,9 @@ def _keras_inputs(model: Any, declared: Mapping[str, InputSettings]) -> tuple[di
     if not isinstance(nest, Mapping):
         own = [str(getattr(one, "name", None) or "").partition(":")[0] for one in named.values()]
         named = dict(zip(own, named.values(), strict=True)) if all(own) and len(set(own)) == len(own) else named
-    places = {id(one): place for place, one in enumerate(named.values())}
+    by_identity = {id(one): place for place, one in enumerate(named.values())}
     specs = {name: tf.TensorSpec(one.shape, one.dtype) for name, one in named.items()}
-    return specs, tf.nest.map_structure(lambda one: places[id(one)], nest)
+    return specs, [tf.nest.map_structure(lambda one: by_identity[id(one)], nest)]
 
 
 def _specs_from_shapes(shapes: Any) -> Any:
@@ -199,13 +215,30 @@ def _marked(layers: list[Any]) -> Iterator[None]:
     originals = [vars(layer).get("call") for layer in layers]
     try:
         for place, layer in enumerate(layers):
-            vars(layer)["call"] = marking(layer.call, place)
+            vars(layer)["call"] = marking(_repaired_call(layer), place)
         yield
     finally:
         for layer, original in zip(layers, originals, strict=True):
             vars(layer).pop("call", None)
             if original is not None:
                 vars(layer)["call"] = original
+
+
+def _repaired_call(layer: Any) -> Callable[..., Any]:
+    """Given any number of frames under tf.function, Keras 3's TimeDistributed runs one for each sample instead."""
+    call = layer.call
+    if not isinstance(layer, keras.layers.TimeDistributed):
+        return call
+
+    def frames_as_samples(inputs: tf.Tensor, training: bool | None = None, mask: tf.Tensor | None = None) -> tf.Tensor:
+        if inputs.shape[1] is not None:
+            return call(inputs, training=training, mask=mask)
+        frames = tf.reshape(inputs, [-1, 1, *shape_of(inputs)[2:]])
+        mask = None if mask is None else tf.reshape(mask, [-1, 1, *shape_of(mask)[2:]])
+        outputs = call(frames, training=training, mask=mask)
+        return tf.reshape(outputs, [*shape_of(inputs)[:2], *shape_of(outputs)[2:]])
+
+    return frames_as_samples
 
 
 def _calls_from_scopes(graph: Graph, suffix: str) -> dict[str, tuple[Call, ...]]:

@@ -5,7 +5,6 @@ import logging
 import random
 import time
 
-from google.protobuf.message import DecodeError
 from grpc import StatusCode
 
 from gradserve import Error, Internal, InvalidArgument, ResourceExhausted, wire
@@ -95,13 +94,10 @@ class Exchange:
         self._count(code)
 
     def _parse(self, content: bytes) -> pb.ExplainRequest:
-        try:
-            if self._streamed:
-                request = pb.ExplainStreamRequest.FromString(content).request
-            else:
-                request = pb.ExplainRequest.FromString(content)
-        except DecodeError:
-            raise InvalidArgument(f"The message ({len(content)} bytes) is not a gradserve.v1 request.") from None
+        if self._streamed:
+            request = messages.parse(pb.ExplainStreamRequest, content).request
+        else:
+            request = messages.parse(pb.ExplainRequest, content)
         self._request_id = request.request_id[:_MAX_ID_LENGTH] or f"{random.getrandbits(128):032x}"
         if (length := len(request.request_id)) > _MAX_ID_LENGTH:
             raise InvalidArgument(f"request_id has {length} characters, but may have at most {_MAX_ID_LENGTH}.")

@@ -1,11 +1,23 @@
 """The server's side of the protocol: reads requests and writes replies."""
 
 from collections.abc import Sequence
+from typing import TypeVar
+
+from google.protobuf.message import DecodeError, Message
 
 from gradserve import InvalidArgument, ModelInfo, Result, wire
 from gradserve.results import Shape
 from gradserve.samples import Entry
 from gradserve.v1 import explain_pb2 as pb
+
+_M = TypeVar("_M", bound=Message)
+
+
+def parse(kind: type[_M], content: bytes) -> _M:
+    try:
+        return kind.FromString(content)
+    except DecodeError:
+        raise InvalidArgument(f"The message ({len(content)} bytes) is not a {kind.DESCRIPTOR.full_name}.") from None
 
 
 def read_entries(request: pb.ExplainRequest) -> list[Entry]:

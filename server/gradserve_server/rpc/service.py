@@ -31,15 +31,15 @@ class Service:
         self._unary_calls = 0
 
     def handlers(self) -> dict[str, "grpc.RpcMethodHandler[Any, Any]"]:
-        """The two Explain calls parse for themselves: gRPC would end a stream at a message it cannot parse."""
+        """Calls parse for themselves: gRPC would end a stream at a message it cannot parse."""
         return {
             "Explain": grpc.unary_unary_rpc_method_handler(self._explain),
             "ExplainStream": grpc.stream_stream_rpc_method_handler(self._explain_stream),
             "ListModels": grpc.unary_unary_rpc_method_handler(
-                self._list_models, pb.ListModelsRequest.FromString, pb.ListModelsResponse.SerializeToString
+                self._list_models, None, pb.ListModelsResponse.SerializeToString
             ),
             "GetModel": grpc.unary_unary_rpc_method_handler(
-                self._get_model, pb.GetModelRequest.FromString, pb.GetModelResponse.SerializeToString
+                self._get_model, None, pb.GetModelResponse.SerializeToString
             ),
         }
 
@@ -104,15 +104,16 @@ class Service:
             raise
         return exchange
 
-    async def _list_models(self, request: pb.ListModelsRequest, context: Context) -> pb.ListModelsResponse:
+    async def _list_models(self, content: bytes, context: Context) -> pb.ListModelsResponse:
         started = time.perf_counter()
         reply = pb.ListModelsResponse(models=[messages.model_info(model.info) for model in self._registry.ready])
         metrics.count_call("", "ListModels", "OK", started)
         return reply
 
-    async def _get_model(self, request: pb.GetModelRequest, context: Context) -> pb.GetModelResponse:
+    async def _get_model(self, content: bytes, context: Context) -> pb.GetModelResponse:
         started, name = time.perf_counter(), metrics.UNKNOWN_MODEL
         try:
+            request = messages.parse(pb.GetModelRequest, content)
             name = self._registry.known_name(request.model)
             info = self._registry.find(name, request.version).model.info
         except Error as error:
