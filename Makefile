@@ -3,7 +3,7 @@ BIN := .venv/bin
 PROTO_BIN := .venv-protos/bin
 STUBS ?= client
 
-.PHONY: demo test lint stubs check-stubs sweep bench check-install
+.PHONY: demo test lint stubs check-stubs sweep soak bench check-install
 
 demo: .venv/.installed
 	@$(BIN)/gradserve demo
@@ -13,6 +13,9 @@ test: .venv/.installed
 
 sweep: .venv/.installed
 	$(BIN)/pytest -m sweep -s
+
+soak: .venv/.installed
+	$(BIN)/python -m benchmarks.soak
 
 bench: .venv/.installed
 	$(BIN)/python -m benchmarks.latency

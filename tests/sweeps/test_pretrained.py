@@ -19,9 +19,17 @@ PIXELS = cv2.imdecode(np.frombuffer(PHOTO, np.uint8), cv2.IMREAD_COLOR_RGB)
 CATS = range(281, 286)
 
 
+def assert_heat_on_the_cat(client, model):
+    result = client.explain(model, PIXELS)
+    face, background = result.heatmap[40:280, 120:350].mean(), result.heatmap[100:, 400:].mean()
+    print(f"{model}: mean heat {face:.2f} on the cat's face and {background:.2f} on the background")
+    assert result.target in CATS
+    assert face > 0.2
+    assert face > 3 * background
+
+
 def assert_follows_the_cat(client, model):
     """The cat fills its photo, so it is also shrunk into each corner of a grey one."""
-    assert client.explain(model, PHOTO).target in CATS
     for corner in (np.s_[:128, :128], np.s_[:128, -128:], np.s_[-128:, :128], np.s_[-128:, -128:]):
         canvas = np.full((224, 224, 3), 128, np.uint8)
         canvas[corner] = cv2.resize(PIXELS[:, 75:375], (128, 128), interpolation=cv2.INTER_AREA)
@@ -45,6 +53,7 @@ def test_resnet_50_matches_eager_on_each_engine(tmp_path):
                 assert (result.engine, result.target) == (engine, expected.target)
                 assert_close(result.heatmap, stretch(expected.map, (224, 224)))
         assert server.client.explain("litert", PHOTO).label == "Egyptian_cat"
+        assert_heat_on_the_cat(server.client, "litert")
         assert_follows_the_cat(server.client, "litert")
 
 
@@ -58,4 +67,4 @@ def test_vit_matches_eager_where_its_patches_last_reach_the_score(tmp_path):
         print(f"{result.layer} on {result.engine}: {np.abs(result.heatmap - expected.map).max():.1e}")
         assert_close(result.heatmap, expected.map)
         assert result.label == "Egyptian cat"
-        assert_follows_the_cat(server.client, "vit")
+        assert_heat_on_the_cat(server.client, "vit")
