@@ -3,7 +3,7 @@ BIN := .venv/bin
 PROTO_BIN := .venv-protos/bin
 STUBS ?= client
 
-.PHONY: demo test lint stubs check-stubs sweep soak bench check-install
+.PHONY: demo test lint stubs check-stubs sweep soak bench check-install check-image
 
 demo: .venv/.installed
 	@$(BIN)/gradserve demo
@@ -36,6 +36,9 @@ check-stubs:
 	rm -rf build/stubs && mkdir -p build/stubs
 	$(MAKE) stubs STUBS=build/stubs
 	diff -r -x __pycache__ -x __init__.py build/stubs/gradserve/v1 client/gradserve/v1
+
+check-image:
+	deploy/check-image.sh
 
 check-install:
 	PYTHON=$(PYTHON) tests/check_install.sh

@@ -50,8 +50,9 @@ def generate(seed, infos, images):
 
     def array(shape):
         shape = [rarely(size or dice.randint(1, 40), [0, 1, 2, 7], 0.01) for size in shape]
-        values = np.random.default_rng(seed).integers(0, 40, shape) * rarely(1, [1e-40, 1e37, -1, np.nan, np.inf, 0.5])
+        values = np.random.default_rng(seed).integers(0, 40, shape)
         with np.errstate(all="ignore"):
+            values = values * rarely(1, [1e-40, 1e37, -1, np.nan, np.inf, 0.5])
             return np.asarray(values).astype(rarely("f4", ["f8", "f2", "u1", "i8", "u8", "?"], 0.3))
 
     info = dice.choice(infos)

@@ -21,6 +21,7 @@ from tests.support.networks import noise, series_model
 from tests.support.serving import free_address, metric, probe, request, wait_until
 
 SERIES = noise(64, 3)
+SERVICE_CONFIG = Path(__file__).parents[2] / "deploy/service-config.json"
 HELD, BROKEN = SERIES + 1000, SERIES - 1000
 
 
@@ -97,7 +98,9 @@ def check_overload_and_shutdown(server, stub, folder):
     wait_until(lambda: metric(server, "gradserve_queue_depth") == 2)
     refused = stub.Explain.future(request("m", SERIES))
     assert (refused.code().name, "overloaded" in refused.details()) == ("UNAVAILABLE", True)
-    assert metric(server, "gradserve_refusals_total", reason="overloaded") == 1
+    with grpc.insecure_channel(server.address, [("grpc.service_config", SERVICE_CONFIG.read_text())]) as retrying:
+        assert ExplainServiceStub(retrying).Explain.future(request("m", SERIES)).code().name == "UNAVAILABLE"
+    assert metric(server, "gradserve_refusals_total", reason="overloaded") == 1 + 5
     cancelled.cancel()
     wait_until(lambda: metric(server, "gradserve_queue_depth") == 1)
     (folder / "open").touch()

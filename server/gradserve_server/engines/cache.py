@@ -44,7 +44,14 @@ def write(content: bytes, *key: object) -> None:
         partial.replace(_path(key))
         _drop_least_recently_used()
     except OSError as error:
-        log.warning("Cannot write to the engine cache (%s). Set GRADSERVE_CACHE to a writable folder.", error)
+        _warn_once(folder(), error.strerror)
+
+
+@functools.cache
+def _warn_once(where: Path, reason: str | None) -> None:
+    log.warning(
+        "Cannot write to the engine cache %r: %s. Set GRADSERVE_CACHE to a writable folder.", str(where), reason
+    )
 
 
 def _drop_least_recently_used() -> None:

@@ -24,6 +24,8 @@ from gradserve_server.scheduling.registry import Registry
 from gradserve_server.scheduling.watcher import Watcher
 from gradserve_server.settings import Limits, Settings
 
+# Stopping cancels calls that gRPC has not yet handed over, so clients first get time to see the health change.
+_LINGER_SECONDS = 1
 _FLUSH_SECONDS = 3
 _STALLED_SECONDS = 20
 # A request takes the GIL back a dozen times. At Python's default of 5 ms, a loading model would show in each.
@@ -92,8 +94,10 @@ class Server:
         self._ready, self._registry.draining = False, True
         await self._health.enter_graceful_shutdown()
         log.info("Stopping.")
+        lingering = asyncio.create_task(asyncio.sleep(_LINGER_SECONDS))
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self._service.drain(), self._settings.limits.drain_seconds)
+        await lingering
         await self._grpc.stop(_FLUSH_SECONDS)
         conversion.stop()
 

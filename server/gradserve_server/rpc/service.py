@@ -62,9 +62,8 @@ class Service:
         finally:
             self._unary_calls -= 1
         if exchange.code != StatusCode.OK:
-            # Not `abort`, whose exception would keep the request's bytes until the next garbage collection.
-            context.set_code(exchange.code)
-            context.set_details(exchange.message)
+            # With `set_code`, an empty message would go out too, and gRPC never retries a call that got one.
+            await context.abort(exchange.code, exchange.message)
         return reply
 
     async def _explain_stream(self, requests: AsyncIterator[bytes], context: Context) -> None:
