@@ -19,6 +19,7 @@ soak: .venv/.installed
 
 bench: .venv/.installed
 	$(BIN)/python -m benchmarks.latency
+	$(BIN)/python -m benchmarks.features
 	$(BIN)/python -m benchmarks.transport
 
 lint: .venv/.installed .venv-protos/.installed

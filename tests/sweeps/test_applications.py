@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from keras import layers
 
-from tests.support.eager import assert_close, find, gradcam, signed_map
+from tests.support.eager import assert_close, find, gradcam, signed_map, stretch
 from tests.support.networks import enliven
 from tests.support.serving import serving
 
@@ -47,7 +47,7 @@ def check(model, image, layer, final, folder, view=None):
     error = np.abs(actual - expected.signed).max() / np.abs(expected.signed).max()
     print(f"\n{folder.name}: {resized.layer} on {resized.engine}, error {error:.1e}")
     assert_close(actual, expected.signed)
-    assert (resized.blank, resized.heatmap.shape) == (False, image.shape[:2])
+    assert_close(resized.heatmap, stretch(expected.map, image.shape[:2]))
     return resized.layer
 
 
