@@ -1,5 +1,6 @@
 """Each format through a server, and the one line that each bad file or setting gets."""
 
+import os
 import shutil
 import zipfile
 
@@ -177,6 +178,7 @@ def test_an_unknown_custom_layer_is_named(tmp_path):
         ({"threshold": 0.3}, "neither a sigmoid nor binary"),
         ({"labels": ["a", "b"]}, "has 5 classes but got 2 labels"),
         ({"labels": "gone.txt"}, "Cannot read 'gone.txt'"),
+        ({"labels": os.devnull}, "is empty"),
         ({"task": "binary"}, "An output of 5 units cannot be 'binary'"),
         ({"default_target": 5}, "targets 0 to 4, but got 5"),
         ({"layers": ["featurs"]}, "no layer 'featurs'. Closest: 'features'"),

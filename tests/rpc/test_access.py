@@ -24,7 +24,7 @@ def files(tmp_path_factory):
     files, own = tmp_path_factory.mktemp("tls"), AUTHORITY.issue_cert("127.0.0.1")
     for name, pem in (("cert", own.cert_chain_pems[0]), ("key", own.private_key_pem), ("ca", AUTHORITY.cert_pem)):
         pem.write_to_path(files / name)
-    (files / "tokens").write_bytes(b"\xef\xbb\xbffirst-secret\r\n\r\n second-secret \r\n")
+    (files / "tokens").write_bytes(b"\xef\xbb\xbffirst-secret\r\n#old-secret\r\n\r\n second-secret \r\n")
     return files
 
 
@@ -40,7 +40,7 @@ def test_tls_and_tokens(folder, files):
             with gradserve.Client(server.address, token=token, credentials=credentials(None)) as client:
                 assert client.explain("m", SERIES).request_id in server.log
                 assert next(client.explain_stream("m", [SERIES])).error is None
-        for token in (None, "wrong-secret", "first-secre", "first-secret2"):
+        for token in (None, "wrong-secret", "first-secre", "#old-secret"):
             with gradserve.Client(server.address, token=token, credentials=credentials(None)) as client:
                 for call in (
                     lambda: client.explain("m", SERIES),

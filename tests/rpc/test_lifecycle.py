@@ -112,12 +112,13 @@ def check_overload_and_shutdown(server, stub, folder):
     finished = threading.Event()
 
     def held_then_silence():
-        yield from [pb.ExplainStreamRequest(request=request("m", HELD))] * 2
+        yield pb.ExplainStreamRequest(request=request("m", HELD))
         finished.wait(60)
 
     streams = [stub.ExplainStream(held_then_silence()) for _ in range(2)]
-    wait_until(lambda: metric(server, "gradserve_queue_depth") == 3)  # Past the limit: a stream is never refused.
-    assert metric(server, "gradserve_in_flight_requests") == 4
+    wait_until(lambda: metric(server, "gradserve_in_flight_requests") == 2 and (folder / "held").exists())
+    unary = stub.Explain.future(request("m", SERIES))
+    wait_until(lambda: metric(server, "gradserve_queue_depth") == 2)
     with pytest.raises(grpc.RpcError, match=r"limits.streams"):
         next(stub.ExplainStream(iter([])))
 
@@ -127,8 +128,9 @@ def check_overload_and_shutdown(server, stub, folder):
     assert stub.Explain.future(request("m", SERIES)).code().name == "UNAVAILABLE"
     (folder / "open").touch()
     for stream in streams:
-        assert [next(stream).code for _ in range(2)] == [0, 0]
+        assert next(stream).code == 0
         with pytest.raises(grpc.RpcError, match="shutting down"):
             next(stream)
     finished.set()
+    assert unary.code().name == "OK"
     assert server.process.wait(60) == 0

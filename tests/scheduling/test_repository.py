@@ -33,6 +33,9 @@ def test_versions_come_and_go_and_no_call_fails(tmp_path):
     (root / "m/settings.toml").write_text(SETTINGS)
     (root / "m/labels.txt").write_text("a\nb\nc\nd\n")
     (root / "m/.partial-7").mkdir()
+    (root / "docs").mkdir()
+    (root / "m/1/loop").symlink_to("loop")
+    (root / "m/1/self").symlink_to(".")
     with serving(tmp_path, {}, "--repository", str(root)) as server, ThreadPoolExecutor() as pool:
         client, finished = server.client, threading.Event()
 
@@ -56,6 +59,8 @@ def test_versions_come_and_go_and_no_call_fails(tmp_path):
             assert metric(server, "gradserve_model_load_failing", model="m") == 1
             assert "Version 2 of model 'm' is not in service" in server.log
             assert "cut short" in server.log
+            assert server.log.count("folder 'docs' has no version") == 1
+            assert client.explain("", SERIES).model == "m"
 
             publish(2)
             serves(2)

@@ -3,6 +3,7 @@
 import argparse
 import logging
 import os
+import signal
 
 import uvloop
 from pythonjsonlogger.json import JsonFormatter
@@ -15,6 +16,7 @@ READY = "Ready on "
 
 
 def run(arguments: argparse.Namespace) -> None:
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))  # Until the server starts, there is nothing to finish.
     settings, folder = read_settings(arguments, _named_sources(arguments.models))
     if not (settings.models or arguments.repository):
         raise LoadError(

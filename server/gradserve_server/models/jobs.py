@@ -58,6 +58,12 @@ class Job:
             self.options = dataclasses.replace(self.options, resize=False)
         self.works = [Work([one.array for one in prepared], question, top_k, mask) for prepared in self._samples]
 
+    @property
+    def held_bytes(self) -> int:
+        """The memory that it takes until it is answered."""
+        mask = self.works[0].mask
+        return self.input_bytes + self.reply_bytes + (0 if mask is None else mask.nbytes)
+
     def results(self, answers: Sequence[Answer | Exception], request_id: str) -> list[Result]:
         choices = (self.model.choice_for(self.route, work.shapes) for work in self.works)
         engine = "+".join(dict.fromkeys(choice.engine if choice else "graph" for choice in choices))

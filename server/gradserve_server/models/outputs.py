@@ -167,4 +167,6 @@ def _read_labels(labels: tuple[str, ...] | str | Path | None, folder: Path) -> t
     if labels == "imagenet":
         return presets.imagenet_labels()
     lines = read_text(folder / Path(labels).expanduser()).split("\n")
-    return tuple(line.strip() for line in lines if line.strip())
+    if not (found := tuple(line.strip() for line in lines if line.strip())):
+        raise LoadError(f"The labels file {str(labels)!r} is empty.")
+    return found

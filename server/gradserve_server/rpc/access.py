@@ -4,6 +4,7 @@ import hashlib
 import hmac
 import ipaddress
 import logging
+import re
 import socket
 import ssl
 import time
@@ -82,9 +83,10 @@ class Access:
 
 class _TokenCheck(grpc.aio.ServerInterceptor):
     def __init__(self, token_file: Path) -> None:
-        tokens = [line.strip() for line in read_text(token_file).split("\n") if line.strip()]
-        if not tokens or not all(token.isascii() and token.isprintable() for token in tokens):
-            raise LoadError(f"{str(token_file)!r} must hold at least one token: printable ASCII, one a line.")
+        lines = [line.strip() for line in read_text(token_file).split("\n")]
+        tokens = [line for line in lines if line and not line.startswith("#")]
+        if not tokens or not all(re.fullmatch(r"[!-~]+", token) for token in tokens):
+            raise LoadError(f"{str(token_file)!r} must hold at least one token: ASCII with no spaces, one a line.")
         self._digests = [_digest(token) for token in tokens]
 
     async def intercept_service(

@@ -41,7 +41,7 @@ class Exchange:
     @property
     def held_bytes(self) -> int:
         """The memory that it holds until it is answered."""
-        return self._ticket.job.input_bytes + self._ticket.job.reply_bytes if self._ticket else 0
+        return self._ticket.job.held_bytes if self._ticket else 0
 
     @property
     def largest_batch(self) -> int:
@@ -57,7 +57,9 @@ class Exchange:
                 raise ResourceExhausted(
                     f"The message has {len(content)} bytes, past the limit of {limit} (limits.message_bytes). Split it."
                 )
-            if not self._streamed:  # A stream is bounded by its own window.
+            if self._streamed:
+                await batcher.wait_for_room()
+            else:
                 batcher.refuse_if_overloaded(len(content), seconds_left)
             self._batcher = batcher
             batcher.series.in_flight.inc()
@@ -65,6 +67,8 @@ class Exchange:
                 job = await batcher.off_loop(lambda: _read_job(batcher.model, request), len(content))
             else:
                 job = _read_job(batcher.model, request)
+            if not self._streamed:  # Only now is its decoded size known.
+                batcher.refuse_if_overloaded(job.held_bytes, None)
             self._decode_seconds = time.perf_counter() - self._started
             self._ticket = batcher.submit(job)
         except Exception as error:

@@ -92,11 +92,11 @@ class Server:
 
     async def _stop(self) -> None:
         self._ready, self._registry.draining = False, True
-        await self._health.enter_graceful_shutdown()
         log.info("Stopping.")
         lingering = asyncio.create_task(asyncio.sleep(_LINGER_SECONDS))
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._service.drain(), self._settings.limits.drain_seconds)
+            async with asyncio.timeout(self._settings.limits.drain_seconds):
+                await asyncio.gather(self._health.enter_graceful_shutdown(), self._service.drain())
         await lingering
         await self._grpc.stop(_FLUSH_SECONDS)
         conversion.stop()

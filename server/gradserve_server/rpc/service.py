@@ -69,9 +69,10 @@ class Service:
     async def _explain_stream(self, requests: AsyncIterator[bytes], context: Context) -> None:
         if len(self._stream_readers) >= (limit := self._limits.streams):
             metrics.REFUSALS.labels(metrics.UNKNOWN_MODEL, "too_large").inc()
+            metrics.count_call(metrics.UNKNOWN_MODEL, "ExplainStream", "RESOURCE_EXHAUSTED", time.perf_counter())
             await context.abort(StatusCode.RESOURCE_EXHAUSTED, f"{limit} streams are open, the limit (limits.streams).")
         window = _Window()
-        reader = asyncio.create_task(self._read_stream(requests, window))
+        reader = asyncio.create_task(self._read_stream(context, window))
         self._stream_readers.add(reader)
         reader.add_done_callback(lambda _: window.close())
         if self._registry.draining:
@@ -90,18 +91,23 @@ class Service:
             await context.abort(StatusCode.UNAVAILABLE, "The server is shutting down. Send again what is unanswered.")
         reader.result()
 
-    async def _read_stream(self, requests: AsyncIterator[bytes], window: "_Window") -> None:
-        async for content in requests:
-            await window.add(await self._started(content))
+    async def _read_stream(self, context: Context, window: "_Window") -> None:
+        while await self._read_message(context, window):
+            pass
 
-    async def _started(self, content: bytes) -> Exchange:
+    async def _read_message(self, context: Context, window: "_Window") -> bool:
+        """A function of its own, so that an idle stream holds neither its last message nor that one's model."""
+        if (content := await context.read()) is grpc.aio.EOF:
+            return False
         exchange = Exchange(self._registry, streamed=True)
         try:
             await exchange.start(content)
         except asyncio.CancelledError:
             exchange.abandon(StatusCode.CANCELLED)
             raise
-        return exchange
+        del content
+        await window.add(exchange)
+        return True
 
     async def _list_models(self, content: bytes, context: Context) -> pb.ListModelsResponse:
         started = time.perf_counter()

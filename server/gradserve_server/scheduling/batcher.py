@@ -61,6 +61,8 @@ class Batcher:
         self._waiting: deque[Ticket] = deque()
         self._with_helpers = 0
         self._bytes = 0
+        self._released = asyncio.Event()
+        self._thread.submit(int)  # Starts the thread now, since failing to later would stall the queue.
         self._busy = False
         self._turn_started = 0.0
         self._turn_pace, self._helper_pace = _Pace(), _Pace()
@@ -82,6 +84,13 @@ class Batcher:
             return
         raise Refusal("overloaded", f"Model {self.model.name!r} is overloaded: {problem}. Try again shortly.")
 
+    async def wait_for_room(self) -> None:
+        """Streams wait instead of being refused, and leave half of the queue to unary calls."""
+        limits = self.model.limits
+        while 2 * self.depth >= limits.queue_requests or 2 * self._bytes >= limits.queue_bytes:
+            self._released.clear()
+            await self._released.wait()
+
     async def off_loop(self, work: Callable[[], _T], size: int) -> _T:
         """Decodes or encodes on a helper thread. Meanwhile the request counts as queued."""
         self._with_helpers += 1
@@ -91,14 +100,14 @@ class Batcher:
             result = await self._loop.run_in_executor(self._helpers, work)
         finally:
             self._with_helpers -= 1
-            self._bytes -= size
+            self._release(size)
         self._helper_pace.record((time.perf_counter() - start) / ahead)
         return result
 
     def submit(self, job: Job) -> Ticket:
         ticket = Ticket(job, self._loop.create_future())
         self._waiting.append(ticket)
-        self._bytes += job.input_bytes
+        self._bytes += job.held_bytes
         if not self._busy:
             self._busy = True
             self._loop.call_soon(self._run_next)
@@ -109,7 +118,11 @@ class Batcher:
         ticket.done.cancel()
         if ticket in self._waiting:
             self._waiting.remove(ticket)
-            self._bytes -= ticket.job.input_bytes
+            self._release(ticket.job.held_bytes)
+
+    def _release(self, size: int) -> None:
+        self._bytes -= size
+        self._released.set()
 
     def _wait(self) -> float:
         """For those ahead, the one running, and the caller's own turn."""
@@ -164,7 +177,7 @@ class Batcher:
             if len(ticket.answers) < len(ticket.job.works) and not (failed or ticket.done.cancelled()):
                 self._waiting.append(ticket)
                 continue
-            self._bytes -= ticket.job.input_bytes
+            self._release(ticket.job.held_bytes)
             ticket.queue_seconds = time.perf_counter() - ticket.submitted - ticket.compute_seconds
             if not ticket.done.cancelled():
                 ticket.done.set_result(None)

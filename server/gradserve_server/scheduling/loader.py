@@ -11,6 +11,7 @@ from gradserve_server import metrics
 from gradserve_server.errors import LoadError, cause
 from gradserve_server.models.model import Model
 
+_LOAD_SECONDS = 3600  # Past this it is taken to hang, and other models get their turn.
 _T = TypeVar("_T")
 
 log = logging.getLogger(__name__)
@@ -21,11 +22,13 @@ async def load(name: str, version: int, open_it: Callable[[], Model]) -> Model:
     fields = {"model": name, "version": version}
     log.info("Loading model %r, version %d.", name, version, extra=fields)
     try:
-        model = await in_background(open_it)
+        model = await asyncio.wait_for(in_background(open_it), _LOAD_SECONDS)
     except Exception as error:
         metrics.MODEL_LOADS.labels(name, "failed").inc()
         if isinstance(error, LoadError):
             raise
+        if isinstance(error, TimeoutError):
+            raise LoadError(f"Model {name!r} did not load within {_LOAD_SECONDS} seconds.") from None
         log.exception("Loading model %r failed unexpectedly.", name, extra=fields)
         raise LoadError(f"Cannot load model {name!r}: {cause(error)}") from None
     metrics.MODEL_LOADS.labels(name, "ok").inc()
@@ -44,6 +47,8 @@ async def in_background(work: Callable[[], _T]) -> _T:
                 outcome.set_result(work())
             except Exception as error:
                 outcome.set_exception(error)
+            except SystemExit:
+                outcome.set_exception(LoadError("The model's own code called exit."))
 
     threading.Thread(target=run, daemon=True).start()
     return await asyncio.wrap_future(outcome)
