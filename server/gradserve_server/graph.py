@@ -113,7 +113,16 @@ class Graph:
 
     @cached_property
     def digest(self) -> str:
-        """A hash of ops, wiring and weights. It ignores names, which depend on what was loaded earlier."""
+        """A hash of the structure and the weights."""
+        digest = hashlib.sha256(self.structure_digest.encode())
+        for name in self.nodes:
+            if name in self.weights and self.weights[name].dtype != tf.resource:
+                digest.update(np.ascontiguousarray(self.weights[name]).data)
+        return digest.hexdigest()
+
+    @cached_property
+    def structure_digest(self) -> str:
+        """A hash of ops, wiring and the weights' shapes. It ignores names, which depend on what was loaded earlier."""
         digest = hashlib.sha256()
         bodies = [function.node_def for function in functions_called(self.nodes.values(), self.library).values()]
         for nodes in (list(self.nodes.values()), *bodies):
@@ -124,9 +133,7 @@ class Graph:
                 for key, value in sorted(node.attr.items()):
                     if not (key.startswith("_") or value.func.name or value.list.func):
                         digest.update(key.encode() + value.SerializeToString(deterministic=True))
-        for name in self.nodes:
-            if name in self.weights and self.weights[name].dtype != tf.resource:
-                digest.update(np.ascontiguousarray(self.weights[name]).data)
+        digest.update(repr([self.weights[name].shape for name in self.nodes if name in self.weights]).encode())
         return digest.hexdigest()
 
 

@@ -38,6 +38,7 @@ def stop_converter():
 @pytest.fixture
 def conversions(monkeypatch, tmp_path):
     monkeypatch.setenv("GRADSERVE_CACHE", str(tmp_path))
+    monkeypatch.setattr(race, "_winners", {})
     calls = []
     monkeypatch.setattr(litert, "convert", lambda *arguments: calls.append(1) or conversion.convert(*arguments))
     return calls
@@ -110,8 +111,19 @@ def test_a_conversion_that_dies_costs_that_engine_and_only_this_once(monkeypatch
 def test_the_fastest_engine_wins(monkeypatch, conversions, models):
     for fastest, bias in (("Xla", 1), ("PlainGraph", 2)):
         monkeypatch.setattr(race, "best_seconds", lambda one, _, name=fastest: 1 if type(one).__name__ == name else 2)
+        race._winners.clear()
         (model := series_model()).layers[-1].bias.assign_add([bias] * 4)
         assert type(executable(Explainer(model))).__name__ == fastest
+
+
+def test_a_retrained_model_keeps_its_winner_without_a_race(monkeypatch, conversions):
+    monkeypatch.setattr(race, "best_seconds", lambda one, _: 1 if isinstance(one, litert.Whole) else 2)
+    Explainer(series_model())
+    compiled = []
+    monkeypatch.setitem(race.ENGINES, "xla", lambda *_: compiled.append("xla"))
+    retrained = enliven(series_model(), None, seed=5)
+    assert check(Explainer(retrained), retrained, SERIES).engine == "litert"
+    assert not compiled
 
 
 def test_a_model_that_mixes_its_samples_is_never_batched():

@@ -23,6 +23,8 @@ class Program:
     model: str
     key: str
     """Differs between any two programs that could give different answers."""
+    structure: str
+    """As `key`, but the same for two trainings of one architecture."""
     device: str
     inputs: list[tf.TensorSpec]
     mask: tf.TensorSpec

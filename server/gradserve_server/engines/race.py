@@ -35,6 +35,10 @@ _REMATCHES = 8
 Probe = Callable[[int], list[Array]]
 """Makes a batch of that many plausible samples."""
 
+# A retrained model keeps its architecture's winner, if that still agrees with the plain graph. A race beside live
+# traffic would be unfair, and TensorFlow never frees what XLA has compiled.
+_winners: dict[tuple[str, str], str] = {}
+
 log = logging.getLogger(__name__)
 
 
@@ -101,14 +105,20 @@ def run_trials(program: Program, plain: PlainGraph, probe: list[Array], engines:
 
 def _winner(program: Program, plain: PlainGraph, probe: list[Array], pinned: str | None) -> tuple[str, Executable]:
     engines = [pinned] if pinned else engines_for(program.device)
-    key = (program.key, [array.shape for array in probe], engines, program.device, _machine())
-    if remembered := cache.read(*key):
+    setting = repr(([array.shape for array in probe], engines, program.device, _machine()))
+    if remembered := cache.read(program.key, setting):
         try:
-            return remembered.decode(), ENGINES[remembered.decode()](program, plain, probe)
+            executable = ENGINES[engine := remembered.decode()](program, plain, probe)
+            _winners[program.structure, setting] = engine
+            return engine, executable
         except Exception as error:
             log.warning("Model %r: the last winner no longer builds (%s).", program.model, cause(error))
 
-    trials = _rematched(run_trials(program, plain, probe, engines), probe)
+    favourite = _winners.get((program.structure, setting))
+    trials = run_trials(program, plain, probe, [favourite]) if favourite else []
+    if not trials or trials[0].failure:
+        others = [engine for engine in engines if engine != favourite]
+        trials += _rematched(run_trials(program, plain, probe, others), probe)
     for trial in trials:
         outcome = trial.failure or f"{trial.seconds * 1000:.2f} ms"
         log.info("Model %r on %s: %s", program.model, trial.engine, outcome)
@@ -118,7 +128,8 @@ def _winner(program: Program, plain: PlainGraph, probe: list[Array], pinned: str
     if winner.executable is None:
         raise LoadError(f"The engine {winner.engine!r} cannot run it: {winner.failure}. Leave `engine` unset.")
     if not any(trial.may_succeed_later for trial in trials):
-        cache.write(winner.engine.encode(), *key)
+        cache.write(winner.engine.encode(), program.key, setting)
+        _winners[program.structure, setting] = winner.engine
     return winner.engine, winner.executable
 
 

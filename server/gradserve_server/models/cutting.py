@@ -20,9 +20,11 @@ def cut(model: str, analysis: Analysis, output: Output, layer: Layer, device: st
     graph = analysis.traced.graph
     halves = _Halves(model, analysis, output, layer)
     batch = 1 if analysis.seen.batch == 1 else None
+    where = (layer.name, layer.grid, graph.outputs.index(output.tensor), output.scoring)
     return Program(
         model=model,
-        key=repr((graph.digest, layer.name, layer.grid, graph.outputs.index(output.tensor), output.scoring)),
+        key=repr((graph.digest, where)),
+        structure=repr((graph.structure_digest, where)),
         device=device,
         inputs=[tf.TensorSpec([batch, *spec.shape[1:]], spec.dtype) for spec in analysis.traced.inputs.values()],
         mask=tf.TensorSpec([None] * (1 + len(mask_shape(output.shape, output)))),
