@@ -9,7 +9,7 @@ from gradserve.options import OptionKeywords
 from gradserve.samples import Batch, Entry, Sample, batch_entries, sample_entries
 from gradserve_server.engines import conversion
 from gradserve_server.models.jobs import Job
-from gradserve_server.models.model import open_model
+from gradserve_server.models.opening import open_model
 from gradserve_server.settings import Limits, ModelSettings, validate
 
 

@@ -9,7 +9,8 @@ from gradserve import ModelInfo
 from gradserve_server.cli.sources import read_settings
 from gradserve_server.engines import conversion, race
 from gradserve_server.models.inputs import show
-from gradserve_server.models.model import Model, open_model
+from gradserve_server.models.model import Model
+from gradserve_server.models.opening import open_model
 
 _NAME = "mine"
 

@@ -3,92 +3,27 @@
 import functools
 import hashlib
 import math
-import os
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from gradserve import Error, InvalidArgument, LayerInfo, ModelInfo, OutputInfo, ResourceExhausted
-from gradserve_server import runtime
-from gradserve_server.engines.program import difference, sample_questions
+from gradserve import InvalidArgument, LayerInfo, ModelInfo, OutputInfo, ResourceExhausted
 from gradserve_server.engines.race import Choice
 from gradserve_server.engines.runner import Answer, Runner, SampleShapes, Work
 from gradserve_server.errors import LoadError, cause, quote, suggest
-from gradserve_server.models import loading, presets
 from gradserve_server.models.analysis import analyse
 from gradserve_server.models.cutting import cut
 from gradserve_server.models.inputs import Input
 from gradserve_server.models.layers import Layer
 from gradserve_server.models.outputs import Output, read_output
-from gradserve_server.models.stored_code import refuse_host_ops
-from gradserve_server.models.tracing import Traced, trace
+from gradserve_server.models.tracing import Traced
 from gradserve_server.settings import Limits, ModelSettings, OutputSettings, Preprocessing
 
 Route = tuple[Output, Layer]
 _UNLISTED_LAYERS_KEPT = 16
-_TRACE_TOLERANCE = 0.03  # The model itself may compute in 16 bits.
-
-
-def open_model(
-    name: str, source: Any, settings: ModelSettings, limits: Limits, folder: Path = Path(), *, warm: bool = True
-) -> "Model":
-    """`source` is a model in memory, or says where to find one. Relative paths start from `folder`."""
-    stored = isinstance(source, str | os.PathLike)
-    try:
-        device = runtime.choose_device(settings.device)
-        # The model itself stays on the host. Only the graph's copy of its weights goes to the device.
-        with tf.device("CPU:0" if stored else None):
-            if stored:
-                loaded = loading.load(os.fspath(source), settings, folder)
-            else:
-                loaded = loading.Loaded(source, preprocessing=presets.carried_preprocessing(source))
-        traced = trace(loaded.model, settings.inputs, device)
-        if stored and not settings.trust_code:
-            refuse_host_ops(traced.graph.nodes.values())
-        model = Model(name, traced, _with_carried(settings, loaded), limits, folder, device)
-        if warm:
-            model.warm()
-            _check_trace(model, traced)
-        traced.eager.clear()
-        del loaded
-    except Error as error:
-        origin = f" from {os.fspath(source)!r}" if stored else ""
-        raise LoadError(f"Cannot load model {name!r}{origin}. {error}") from error.__cause__
-    runtime.release_memory()
-    return model
-
-
-def _check_trace(model: "Model", traced: Traced) -> None:
-    """Python code can act otherwise when it does not know a size, and no engine's race would show that."""
-    if not (model.analysis.layers.open_sources and traced.eager):
-        return
-    probe = model.analysis.probe(1)
-    try:
-        expected = traced.eager[0](*map(tf.constant, probe))
-    except tf.errors.OpError:  # Channels first, say, which eager TensorFlow cannot run on a CPU.
-        return
-    answers, _ = next(iter(model.runners.values())).plain(probe, sample_questions(1), False)
-    floats = [(ours, theirs) for ours, theirs in zip(answers[3:], expected, strict=True) if theirs.dtype.is_floating]
-    if difference(*zip(*floats, strict=True)) > _TRACE_TOLERANCE:
-        raise LoadError(
-            "Under tf.function with open sizes, it gives other outputs than when it is called. "
-            "Fix the sizes with `inputs`."
-        )
-
-
-def _with_carried(settings: ModelSettings, loaded: loading.Loaded) -> ModelSettings:
-    """A preset's labels and preprocessing fill in whatever the settings leave unsaid."""
-    filled: dict[str, Any] = {"labels": settings.labels or loaded.labels}
-    if carried := loaded.preprocessing:
-        own = settings.preprocessing[0].model_dump(exclude_unset=True) if settings.preprocessing else {}
-        if own.keys() & {"scale", "mean", "std"}:  # These three only make sense together.
-            own = {"scale": 1.0, "mean": 0.0, "std": 1.0} | own
-        filled["preprocessing"] = (carried.model_copy(update=own),)
-    return settings.model_copy(update=filled)
 
 
 class Model:

@@ -16,7 +16,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from gradserve_server.engines import conversion
-from gradserve_server.models.model import open_model
+from gradserve_server.models.opening import open_model
 from gradserve_server.rpc import monitoring, service
 from gradserve_server.rpc.access import Access
 from gradserve_server.scheduling.loader import load

@@ -11,7 +11,8 @@ from gradserve_server import metrics, runtime
 from gradserve_server.engines import conversion
 from gradserve_server.errors import LoadError
 from gradserve_server.models import repository
-from gradserve_server.models.model import Model, open_model
+from gradserve_server.models.model import Model
+from gradserve_server.models.opening import open_model
 from gradserve_server.models.repository import Stamp, Versions
 from gradserve_server.scheduling.loader import in_background, load
 from gradserve_server.scheduling.registry import Registry
