@@ -14,7 +14,9 @@ EXPLAIN = "/gradserve.v1.ExplainService/Explain"
 
 
 def megabytes(server):
-    return psutil.Process(server.process.pid).memory_info().rss / 1e6
+    """Resident memory less the libraries' pages, which the kernel drops and reads back as it likes."""
+    memory = psutil.Process(server.process.pid).memory_info()
+    return (memory.rss - memory.shared) / 1e6
 
 
 def saved(model, path):
