@@ -29,5 +29,5 @@ demo
 
 echo "== From a git URL"
 full/bin/pip uninstall --quiet --yes gradserve
-full/bin/pip install --quiet "gradserve @ git+file://$checkout"
+full/bin/pip install --quiet "git+file://$checkout"
 demo
