@@ -70,6 +70,7 @@ def run(folder):
                 shutil.rmtree(root / f"m/{version - 1}")
                 time.sleep(3)
                 memory.append(megabytes(server))
+        engine = server.client.get_model("m").engine
         broken = int(metric(server, "gradserve_model_loads_total", result="failed"))
 
     versions = {one for one in outcomes if isinstance(one, int)}
@@ -80,7 +81,7 @@ def run(folder):
     )
     yield f"{wrong} wrong for the version named", not wrong
     slope = np.polyfit(range(len(late := memory[len(memory) // 3 :])), late, 1)[0]
-    yield f"memory {[round(one) for one in memory]} MB: {slope:.1f} MB a reload of a 20 MB model", slope < 2
+    yield f"memory {[round(one) for one in memory]} MB: {slope:.1f} MB a reload of a 20 MB model on {engine}", slope < 2
 
 
 def load_beside(folder):

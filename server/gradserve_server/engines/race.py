@@ -31,6 +31,8 @@ _WORTH_BATCHING_SECONDS = 0.002
 RUN_OVERHEAD_SECONDS = 0.00005
 _MIN_BATCH_GAIN = 1.15
 _REMATCHES = 8
+# On a CPU, XLA must win clearly, since what it compiles is never freed. On a GPU it wins whenever it works.
+_XLA_HANDICAP = 1.5
 
 Probe = Callable[[int], list[Array]]
 """Makes a batch of that many plausible samples."""
@@ -122,9 +124,8 @@ def _winner(program: Program, plain: PlainGraph, probe: list[Array], pinned: str
     for trial in trials:
         outcome = trial.failure or f"{trial.seconds * 1000:.2f} ms"
         log.info("Model %r on %s: %s", program.model, trial.engine, outcome)
-    on_cpu = not is_accelerator(program.device)
-    # On a GPU, XLA wins whenever it works: it is one launch, and leaves the host's cores to the transport.
-    winner = min(trials, key=lambda trial: (bool(trial.failure), trial.seconds if on_cpu else trial.engine != "xla"))
+    xla_factor = 0 if is_accelerator(program.device) else _XLA_HANDICAP
+    winner = min(trials, key=lambda one: (bool(one.failure), one.seconds * (xla_factor if one.engine == "xla" else 1)))
     if winner.executable is None:
         raise LoadError(f"The engine {winner.engine!r} cannot run it: {winner.failure}. Leave `engine` unset.")
     if not any(trial.may_succeed_later for trial in trials):
