@@ -10,6 +10,8 @@ from tests.support import zoo
 from tests.support.eager import assert_close, gradcam, stretch
 from tests.support.serving import serving
 
+# One has no shape to compile for. XLA cannot differentiate the other's loop, so the race drops it.
+NOT_FOR_XLA = ("any_height_and_width", "keras_2_tokens_and_gru")
 ENGINES = [None, *(pytest.param(name, marks=pytest.mark.sweep) for name in ("graph", "xla"))]
 
 
@@ -27,7 +29,7 @@ def client(request, built, tmp_path_factory):
             built[name].save(folder / source)
         # Batch sizes are left to the sweep, since each is one more compilation.
         own = {"source": source if case.saved else f"tests.support.zoo:{name}", "deterministic": not request.param}
-        if request.param and name != "any_height_and_width":
+        if request.param and name not in NOT_FOR_XLA:
             own["engine"] = request.param
         if "layer" in case.options:
             own["layer"] = case.options["layer"]
