@@ -108,6 +108,19 @@ def test_a_conversion_that_dies_costs_that_engine_and_only_this_once(monkeypatch
     assert not list(cache.folder().glob("*"))
 
 
+def test_xla_is_dropped_where_it_would_break_pooling_ties_otherwise():
+    def gradient(flat):
+        with tf.GradientTape() as tape:
+            tape.watch(flat)
+            pooled = tf.nn.max_pool3d(flat, 2, 2, "VALID")
+        return tf.reduce_sum(tape.gradient(pooled, flat))
+
+    flat = tf.zeros((1, 2, 2, 2, 1))
+    assert gradient(flat) != tf.function(gradient, jit_compile=True)(flat)
+    with pytest.raises(LoadError, match="breaks ties in 3-D max pooling"):
+        Explainer(zoo.volume(), engine="xla")
+
+
 def test_the_fastest_engine_wins(monkeypatch, conversions, models):
     for fastest, bias in (("Xla", 1), ("PlainGraph", 2)):
         monkeypatch.setattr(race, "best_seconds", lambda one, _, name=fastest: 1 if type(one).__name__ == name else 2)

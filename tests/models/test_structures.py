@@ -10,8 +10,8 @@ from tests.support import zoo
 from tests.support.eager import assert_close, gradcam, stretch
 from tests.support.serving import serving
 
-# One has no shape to compile for. XLA cannot differentiate the other's loop, so the race drops it.
-NOT_FOR_XLA = ("any_height_and_width", "keras_2_tokens_and_gru")
+# No shape to compile for; a loop that XLA cannot differentiate; pooling ties that it breaks otherwise.
+NOT_FOR_XLA = ("any_height_and_width", "keras_2_tokens_and_gru", "volume")
 ENGINES = [None, *(pytest.param(name, marks=pytest.mark.sweep) for name in ("graph", "xla"))]
 
 

@@ -72,6 +72,9 @@ class Xla:
     def __init__(self, program: Program, shapes: Shapes) -> None:
         signature = program.signature(shapes)
         self.answers = Function(program, lambda *arguments: program.whole(*arguments)[0], signature, xla=True)
+        operations = self.answers.concrete.graph.get_operations()
+        if program.device.startswith("CPU") and any(op.type == "MaxPool3DGrad" for op in operations):
+            raise NotImplementedError("it breaks ties in 3-D max pooling otherwise than TensorFlow's CPU kernel")
         self._with_cut = Function(program, program.whole, signature, xla=True)
 
     def __call__(self, inputs: list[Array], questions: Array, keep_cut: bool) -> tuple[list[Array], list[Any]]:
