@@ -12,7 +12,7 @@ from gradserve.errors import (
     Unavailable,
 )
 from gradserve.options import Options
-from gradserve.results import Box, InputInfo, LayerInfo, Map, ModelInfo, OutputInfo, Result
+from gradserve.results import Box, InputInfo, LayerInfo, Map, ModelInfo, OutputInfo, Region, Result
 
 __all__ = [
     "Box",
@@ -28,6 +28,7 @@ __all__ = [
     "NotFound",
     "Options",
     "OutputInfo",
+    "Region",
     "ResourceExhausted",
     "Result",
     "Unauthenticated",

@@ -6,7 +6,7 @@ from grpc import StatusCode
 
 from gradserve import errors, wire
 from gradserve.options import Options
-from gradserve.results import Box, InputInfo, LayerInfo, Map, ModelInfo, OutputInfo, Result, Shape
+from gradserve.results import Box, InputInfo, LayerInfo, Map, ModelInfo, OutputInfo, Region, Result, Shape
 from gradserve.samples import Entry
 from gradserve.v1 import explain_pb2 as pb
 
@@ -32,11 +32,7 @@ def read_results(response: pb.ExplainResponse) -> list[Result]:
     return [
         Result(
             request_id=response.request_id,
-            maps=tuple(
-                # Copied, so that callers may write to their arrays.
-                Map(wire.read_tensor(one.heatmap).copy(), one.target, one.label or None, one.score, one.blank)
-                for one in answer.maps
-            ),
+            maps=tuple(map(_read_map, answer.maps)),
             predicted=answer.predicted,
             predicted_label=answer.predicted_label or None,
             named_outputs={output.name: wire.read_tensor(output.tensor).copy() for output in answer.outputs},
@@ -65,7 +61,10 @@ def read_model_info(info: pb.ModelInfo) -> ModelInfo:
         fingerprint=info.fingerprint,
         engine=info.engine,
         device=info.device,
-        inputs=tuple(InputInfo(i.name, i.dtype, _read_shape(i.shape), i.accepts_images) for i in info.inputs),
+        inputs=tuple(
+            InputInfo(i.name, i.dtype, _read_shape(i.shape), i.accepts_images, tuple(i.position_axes))
+            for i in info.inputs
+        ),
         outputs=tuple(
             OutputInfo(o.name, _read_shape(o.shape), o.task, o.classes, tuple(o.labels), o.default_layer)
             for o in info.outputs
@@ -73,6 +72,22 @@ def read_model_info(info: pb.ModelInfo) -> ModelInfo:
         layers=tuple(LayerInfo(layer.name, _read_shape(layer.shape), layer.warm) for layer in info.layers),
         default_layer=info.default_layer,
         batch_sizes=tuple(info.batch_sizes),
+    )
+
+
+def _read_map(one: pb.Map) -> Map:
+    return Map(
+        # Copied, so that callers may write to their arrays.
+        heatmap=wire.read_tensor(one.heatmap).copy() if one.HasField("heatmap") else None,
+        target=one.target,
+        label=one.label or None,
+        score=one.score,
+        blank=one.blank,
+        layer=one.layer,
+        input=one.input,
+        axes=tuple(one.axes),
+        regions=tuple(Region(tuple(r.start), tuple(r.stop), tuple(r.peak), r.peak_value, r.share) for r in one.regions),
+        picture=one.picture or None,
     )
 
 

@@ -1,23 +1,29 @@
 """The keyword options that every `explain` call takes."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal, TypedDict
+from typing import Any, Literal, TypedDict
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from gradserve.errors import InvalidArgument
 
+Target = int | str
+"""A class, by index or by label."""
 _INT32_RANGE = range(-(2**31), 2**31)
+_DEFAULT_REGION_FRACTION = 0.5
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Options:
-    """What to explain, and how. `None` leaves the choice to the model."""
+    """What to explain, and how. `None` leaves the choice to the model. Lists are kept as tuples."""
 
-    layer: str | None = None
-    target: int | str | None = None
+    layer: str | Sequence[str] | None = None
+    target: Target | Sequence[Target] | None = None
     top_k: int | None = None
+    contrast: Target | None = None
+    similar_to: ArrayLike | None = field(default=None, compare=False)
     output: str | None = None
     method: str = "gradcam"
     score: str = "logit"
@@ -27,27 +33,63 @@ class Options:
     tile_channels: bool = False
     preprocessed: bool = False
     mask: ArrayLike | None = field(default=None, compare=False)
+    regions: float = 0
+    """The fraction of the peak that bounds a region. `True` is a half, and 0 is no regions."""
+    format: str = "float32"
 
     def __post_init__(self) -> None:
-        if not (self.target is None or isinstance(self.target, str) or _is_int32(self.target)):
-            raise InvalidArgument(f"target must be a class index or a label, but got {self.target!r}.")
+        if not all(map(_is_target, self._listed("target"))):
+            raise InvalidArgument(f"target must be a class index or a label, or a list, but got {self.target!r}.")
+        if not all(isinstance(layer, str) for layer in self._listed("layer")):
+            raise InvalidArgument(f"layer must be a name, or a list, but got {self.layer!r}.")
+        if not (self.contrast is None or _is_target(self.contrast)):
+            raise InvalidArgument(f"contrast must be a class index or a label, but got {self.contrast!r}.")
         if not (self.top_k is None or _is_int32(self.top_k)):
             raise InvalidArgument(f"top_k must be a number of classes, but got {self.top_k!r}.")
-        for name in ("layer", "output", "method", "score"):
-            if not isinstance(value := getattr(self, name), str | None):
+        for name in ("output", "method", "score", "format"):
+            if not ((value := getattr(self, name)) is None or isinstance(value, str)):
                 raise InvalidArgument(f"{name} must be a name, but got {value!r}.")
+        if self.regions is True:
+            object.__setattr__(self, "regions", _DEFAULT_REGION_FRACTION)
+        if not (isinstance(self.regions, int | float | np.number) and 0 <= self.regions <= 1):
+            raise InvalidArgument(f"regions must be True, or a fraction from 0 to 1, but got {self.regions!r}.")
+
+    @property
+    def targets(self) -> Sequence[Target]:
+        return self._listed("target")
+
+    @property
+    def layers(self) -> Sequence[str]:
+        return self._listed("layer")
+
+    def _listed(self, name: str) -> tuple[Any, ...]:
+        if (value := getattr(self, name)) is None:
+            return ()
+        if isinstance(value, list | range) or (isinstance(value, np.ndarray) and value.ndim == 1):
+            object.__setattr__(self, name, value := tuple(value))
+        if not isinstance(value, tuple):
+            return (value,)
+        if not value:
+            raise InvalidArgument(f"{name} is an empty list. Name at least one, or leave it out.")
+        return value
 
 
 def _is_int32(value: object) -> bool:
     return isinstance(value, int | np.integer) and int(value) in _INT32_RANGE
 
 
+def _is_target(value: object) -> bool:
+    return isinstance(value, str) or _is_int32(value)
+
+
 class OptionKeywords(TypedDict, total=False):
     """`Options` as keyword arguments, for type checkers."""
 
-    layer: str | None
-    target: int | str | None
+    layer: str | Sequence[str] | None
+    target: Target | Sequence[Target] | None
     top_k: int | None
+    contrast: Target | None
+    similar_to: ArrayLike | None
     output: str | None
     method: str
     score: Literal["logit", "output"]
@@ -57,3 +99,5 @@ class OptionKeywords(TypedDict, total=False):
     tile_channels: bool
     preprocessed: bool
     mask: ArrayLike | None
+    regions: float
+    format: Literal["float32", "uint8", "png", "jpeg", "none"]

@@ -3,7 +3,6 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import numpy as np
 from numpy.typing import NDArray
 
 from gradserve.errors import Error
@@ -22,15 +21,42 @@ class Box(NamedTuple):
     height: int
 
 
+@dataclass(frozen=True, slots=True)
+class Region:
+    """A connected area of heat, with one coordinate for each position axis of what was sent. `stop` is past its end."""
+
+    start: tuple[int, ...]
+    stop: tuple[int, ...]
+    peak: tuple[int, ...]
+    peak_value: float
+    share: float
+
+    @property
+    def box(self) -> Box:
+        """Its extent along the last two axes of an image, a volume or a video."""
+        if len(self.start) < 2:
+            raise AttributeError("A region of a series has no box. Use `start` and `stop`.")
+        (*_, top, left), (*_, bottom, right) = self.start, self.stop
+        return Box(left, top, right - left, bottom - top)
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class Map:
-    """Where the model looked for one class."""
+    """Where the model looked for one class, at one layer."""
 
-    heatmap: NDArray[np.float32] = field(repr=False)
+    heatmap: Array | Any = field(repr=False)
+    """None unless the `format` asked for is "float32" or "uint8"."""
     target: int
     label: str | None
     score: float
     blank: bool
+    layer: str = ""
+    input: str = field(default="", repr=False)
+    axes: tuple[int, ...] = field(default=(), repr=False)
+    """The position axes of that input's samples. Empty if the map cannot be laid over them."""
+    regions: tuple[Region, ...] = ()
+    picture: bytes | None = field(default=None, repr=False)
+    """The file that the server drew, if the `format` asked for is "png" or "jpeg"."""
 
 
 @dataclass(frozen=True, slots=True, eq=False, kw_only=True)
@@ -55,7 +81,7 @@ class Result:
     error: Error | None = None
 
     @property
-    def heatmap(self) -> NDArray[np.float32]:
+    def heatmap(self) -> Array | Any:
         return self._answered.maps[0].heatmap
 
     @property
@@ -76,7 +102,15 @@ class Result:
 
     @property
     def layer(self) -> str | None:
-        return self.options.layer
+        return self.maps[0].layer if self.maps else None
+
+    @property
+    def regions(self) -> tuple[Region, ...]:
+        return self._answered.maps[0].regions
+
+    @property
+    def picture(self) -> bytes | None:
+        return self._answered.maps[0].picture
 
     @property
     def outputs(self) -> Any:
@@ -97,6 +131,7 @@ class InputInfo:
     dtype: str
     shape: Shape
     accepts_images: bool
+    position_axes: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)

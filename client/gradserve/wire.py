@@ -1,11 +1,12 @@
 """Tensors and options to and from protobuf, for the client and the server alike."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
 from gradserve.errors import InvalidArgument
-from gradserve.options import Options
+from gradserve.options import Options, Target
 from gradserve.results import Array
 from gradserve.samples import as_array
 from gradserve.v1 import explain_pb2 as pb
@@ -45,10 +46,15 @@ def read_tensor(tensor: pb.Tensor) -> Array:
 
 
 def write_options(options: Options, message: pb.Options) -> None:
-    message.layer = options.layer or ""
+    if isinstance(options.layer, tuple):
+        message.layers.extend(options.layer)
+    elif options.layer:
+        message.layer = str(options.layer)
     message.output = options.output or ""
     message.method = options.method or ""
     message.score = options.score or ""
+    message.format = options.format or ""
+    message.regions = float(options.regions)
     message.counterfactual = bool(options.counterfactual)
     message.normalize = bool(options.normalize)
     message.resize = bool(options.resize)
@@ -56,8 +62,14 @@ def write_options(options: Options, message: pb.Options) -> None:
     message.preprocessed = bool(options.preprocessed)
     if isinstance(options.target, str):
         message.target_label = options.target
+    elif isinstance(options.target, Sequence):
+        message.targets.extend(map(_target_message, options.target))
     elif options.target is not None:
         message.target_index = int(options.target)
+    if options.contrast is not None:
+        message.contrast.CopyFrom(_target_message(options.contrast))
+    if options.similar_to is not None:
+        write_tensor(as_array(options.similar_to), message.similar_to)
     if options.top_k is not None:
         message.top_k = int(options.top_k)
     if options.mask is not None:
@@ -66,9 +78,14 @@ def write_options(options: Options, message: pb.Options) -> None:
 
 def read_options(message: pb.Options) -> Options:
     target = message.WhichOneof("target")
+    for one, several, both in (("layer", "layers", message.layer), ("a target", "targets", target)):
+        if both and getattr(message, several):
+            raise InvalidArgument(f"Got both {one} and {several}. Send one of them.")
     return Options(
-        layer=message.layer or None,
-        target=getattr(message, target) if target else None,
+        layer=message.layer or tuple(message.layers) or None,
+        target=getattr(message, target) if target else tuple(map(_read_target, message.targets)) or None,
+        contrast=_read_target(message.contrast) if message.HasField("contrast") else None,
+        similar_to=read_tensor(message.similar_to) if message.HasField("similar_to") else None,
         top_k=message.top_k if message.HasField("top_k") else None,
         output=message.output or None,
         method=message.method or "gradcam",
@@ -79,4 +96,16 @@ def read_options(message: pb.Options) -> Options:
         tile_channels=message.tile_channels,
         preprocessed=message.preprocessed,
         mask=read_tensor(message.mask) if message.HasField("mask") else None,
+        regions=message.regions,
+        format=message.format or "float32",
     )
+
+
+def _target_message(target: Target) -> pb.Target:
+    return pb.Target(label=target) if isinstance(target, str) else pb.Target(index=int(target))
+
+
+def _read_target(message: pb.Target) -> Target:
+    if not (name := message.WhichOneof("name")):
+        raise InvalidArgument("A Target holds neither an index nor a label.")
+    return getattr(message, name)

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1agradserve/v1/explain.proto\x12\x0cgradserve.v1\"L\n\x06Tensor\x12%\n\x05\x64type\x18\x01 \x01(\x0e\x32\x16.gradserve.v1.DataType\x12\r\n\x05shape\x18\x02 \x03(\x03\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\"Y\n\x05Input\x12\x0c\n\x04name\x18\x01 \x01(\t\x12&\n\x06tensor\x18\x02 \x01(\x0b\x32\x14.gradserve.v1.TensorH\x00\x12\x0f\n\x05image\x18\x03 \x01(\x0cH\x00\x42\t\n\x07\x63ontent\"\xce\x02\n\x07Options\x12\r\n\x05layer\x18\x01 \x01(\t\x12\x16\n\x0ctarget_index\x18\x02 \x01(\x05H\x00\x12\x16\n\x0ctarget_label\x18\x03 \x01(\tH\x00\x12\x12\n\x05top_k\x18\x04 \x01(\x05H\x01\x88\x01\x01\x12\x0e\n\x06output\x18\x05 \x01(\t\x12\x0e\n\x06method\x18\x06 \x01(\t\x12\r\n\x05score\x18\x07 \x01(\t\x12\x16\n\x0e\x63ounterfactual\x18\x08 \x01(\x08\x12\x16\n\tnormalize\x18\t \x01(\x08H\x02\x88\x01\x01\x12\x13\n\x06resize\x18\n \x01(\x08H\x03\x88\x01\x01\x12\x15\n\rtile_channels\x18\x0b \x01(\x08\x12\x14\n\x0cpreprocessed\x18\x0c \x01(\x08\x12\"\n\x04mask\x18\r \x01(\x0b\x32\x14.gradserve.v1.TensorB\x08\n\x06targetB\x08\n\x06_top_kB\x0c\n\n_normalizeB\t\n\x07_resize\"\xc3\x01\n\x0e\x45xplainRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\x03\x12#\n\x06inputs\x18\x03 \x03(\x0b\x32\x13.gradserve.v1.Input\x12&\n\x07options\x18\x04 \x01(\x0b\x32\x15.gradserve.v1.Options\x12\x12\n\nrequest_id\x18\x05 \x01(\t\x12\x14\n\x0csample_count\x18\x06 \x01(\x05\x12\x1a\n\x12\x61\x63\x63\x65pt_large_reply\x18\x07 \x01(\x08\":\n\x03\x42ox\x12\t\n\x01x\x18\x01 \x01(\x05\x12\t\n\x01y\x18\x02 \x01(\x05\x12\r\n\x05width\x18\x03 \x01(\x05\x12\x0e\n\x06height\x18\x04 \x01(\x05\"i\n\x03Map\x12%\n\x07heatmap\x18\x01 \x01(\x0b\x32\x14.gradserve.v1.Tensor\x12\x0e\n\x06target\x18\x02 \x01(\x05\x12\r\n\x05label\x18\x03 \x01(\t\x12\r\n\x05score\x18\x04 \x01(\x02\x12\r\n\x05\x62lank\x18\x05 \x01(\x08\"<\n\x06Output\x12\x0c\n\x04name\x18\x01 \x01(\t\x12$\n\x06tensor\x18\x02 \x01(\x0b\x32\x14.gradserve.v1.Tensor\"\xa1\x01\n\x0b\x45xplanation\x12\x1f\n\x04maps\x18\x01 \x03(\x0b\x32\x11.gradserve.v1.Map\x12\x11\n\tpredicted\x18\x02 \x01(\x05\x12\x17\n\x0fpredicted_label\x18\x03 \x01(\t\x12%\n\x07outputs\x18\x04 \x03(\x0b\x32\x14.gradserve.v1.Output\x12\x1e\n\x03\x62ox\x18\x05 \x01(\x0b\x32\x11.gradserve.v1.Box\"\xc9\x01\n\x0f\x45xplainResponse\x12/\n\x0c\x65xplanations\x18\x01 \x03(\x0b\x32\x19.gradserve.v1.Explanation\x12\x12\n\nrequest_id\x18\x02 \x01(\t\x12\r\n\x05model\x18\x03 \x01(\t\x12\x15\n\rmodel_version\x18\x04 \x01(\x03\x12\x13\n\x0b\x66ingerprint\x18\x05 \x01(\t\x12\x0e\n\x06\x65ngine\x18\x06 \x01(\t\x12&\n\x07options\x18\x07 \x01(\x0b\x32\x15.gradserve.v1.Options\"E\n\x14\x45xplainStreamRequest\x12-\n\x07request\x18\x01 \x01(\x0b\x32\x1c.gradserve.v1.ExplainRequest\"{\n\x15\x45xplainStreamResponse\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x0c\n\x04\x63ode\x18\x02 \x01(\x05\x12\x0f\n\x07message\x18\x03 \x01(\t\x12/\n\x08response\x18\x04 \x01(\x0b\x32\x1d.gradserve.v1.ExplainResponse\"O\n\tInputInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05\x64type\x18\x02 \x01(\t\x12\r\n\x05shape\x18\x03 \x03(\x03\x12\x16\n\x0e\x61\x63\x63\x65pts_images\x18\x04 \x01(\x08\"o\n\nOutputInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05shape\x18\x02 \x03(\x03\x12\x0c\n\x04task\x18\x03 \x01(\t\x12\x0f\n\x07\x63lasses\x18\x04 \x01(\x05\x12\x0e\n\x06labels\x18\x05 \x03(\t\x12\x15\n\rdefault_layer\x18\x06 \x01(\t\"6\n\tLayerInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05shape\x18\x02 \x03(\x03\x12\x0c\n\x04warm\x18\x03 \x01(\x08\"\x88\x02\n\tModelInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\x03\x12\x13\n\x0b\x66ingerprint\x18\x03 \x01(\t\x12\x0e\n\x06\x65ngine\x18\x04 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x05 \x01(\t\x12\'\n\x06inputs\x18\x06 \x03(\x0b\x32\x17.gradserve.v1.InputInfo\x12)\n\x07outputs\x18\x07 \x03(\x0b\x32\x18.gradserve.v1.OutputInfo\x12\'\n\x06layers\x18\x08 \x03(\x0b\x32\x17.gradserve.v1.LayerInfo\x12\x15\n\rdefault_layer\x18\t \x01(\t\x12\x13\n\x0b\x62\x61tch_sizes\x18\n \x03(\x05\"\x13\n\x11ListModelsRequest\"=\n\x12ListModelsResponse\x12\'\n\x06models\x18\x01 \x03(\x0b\x32\x17.gradserve.v1.ModelInfo\"1\n\x0fGetModelRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\x03\":\n\x10GetModelResponse\x12&\n\x05model\x18\x01 \x01(\x0b\x32\x17.gradserve.v1.ModelInfo*\xa8\x02\n\x08\x44\x61taType\x12\x19\n\x15\x44\x41TA_TYPE_UNSPECIFIED\x10\x00\x12\x15\n\x11\x44\x41TA_TYPE_FLOAT32\x10\x01\x12\x15\n\x11\x44\x41TA_TYPE_FLOAT64\x10\x02\x12\x15\n\x11\x44\x41TA_TYPE_FLOAT16\x10\x03\x12\x13\n\x0f\x44\x41TA_TYPE_UINT8\x10\x04\x12\x14\n\x10\x44\x41TA_TYPE_UINT16\x10\x05\x12\x14\n\x10\x44\x41TA_TYPE_UINT32\x10\x06\x12\x14\n\x10\x44\x41TA_TYPE_UINT64\x10\x07\x12\x12\n\x0e\x44\x41TA_TYPE_INT8\x10\x08\x12\x13\n\x0f\x44\x41TA_TYPE_INT16\x10\t\x12\x13\n\x0f\x44\x41TA_TYPE_INT32\x10\n\x12\x13\n\x0f\x44\x41TA_TYPE_INT64\x10\x0b\x12\x12\n\x0e\x44\x41TA_TYPE_BOOL\x10\x0c\x32\xd2\x02\n\x0e\x45xplainService\x12\x46\n\x07\x45xplain\x12\x1c.gradserve.v1.ExplainRequest\x1a\x1d.gradserve.v1.ExplainResponse\x12\\\n\rExplainStream\x12\".gradserve.v1.ExplainStreamRequest\x1a#.gradserve.v1.ExplainStreamResponse(\x01\x30\x01\x12O\n\nListModels\x12\x1f.gradserve.v1.ListModelsRequest\x1a .gradserve.v1.ListModelsResponse\x12I\n\x08GetModel\x12\x1d.gradserve.v1.GetModelRequest\x1a\x1e.gradserve.v1.GetModelResponseB;\n\x0fio.gradserve.v1B\x0c\x45xplainProtoP\x01Z\x18gradserve/v1;gradservev1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1agradserve/v1/explain.proto\x12\x0cgradserve.v1\"L\n\x06Tensor\x12%\n\x05\x64type\x18\x01 \x01(\x0e\x32\x16.gradserve.v1.DataType\x12\r\n\x05shape\x18\x02 \x03(\x03\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\"Y\n\x05Input\x12\x0c\n\x04name\x18\x01 \x01(\t\x12&\n\x06tensor\x18\x02 \x01(\x0b\x32\x14.gradserve.v1.TensorH\x00\x12\x0f\n\x05image\x18\x03 \x01(\x0cH\x00\x42\t\n\x07\x63ontent\"\xf8\x03\n\x07Options\x12\r\n\x05layer\x18\x01 \x01(\t\x12\x16\n\x0ctarget_index\x18\x02 \x01(\x05H\x00\x12\x16\n\x0ctarget_label\x18\x03 \x01(\tH\x00\x12\x12\n\x05top_k\x18\x04 \x01(\x05H\x01\x88\x01\x01\x12\x0e\n\x06output\x18\x05 \x01(\t\x12\x0e\n\x06method\x18\x06 \x01(\t\x12\r\n\x05score\x18\x07 \x01(\t\x12\x16\n\x0e\x63ounterfactual\x18\x08 \x01(\x08\x12\x16\n\tnormalize\x18\t \x01(\x08H\x02\x88\x01\x01\x12\x13\n\x06resize\x18\n \x01(\x08H\x03\x88\x01\x01\x12\x15\n\rtile_channels\x18\x0b \x01(\x08\x12\x14\n\x0cpreprocessed\x18\x0c \x01(\x08\x12\"\n\x04mask\x18\r \x01(\x0b\x32\x14.gradserve.v1.Tensor\x12\x0e\n\x06layers\x18\x0e \x03(\t\x12%\n\x07targets\x18\x0f \x03(\x0b\x32\x14.gradserve.v1.Target\x12&\n\x08\x63ontrast\x18\x10 \x01(\x0b\x32\x14.gradserve.v1.Target\x12(\n\nsimilar_to\x18\x11 \x01(\x0b\x32\x14.gradserve.v1.Tensor\x12\x0f\n\x07regions\x18\x12 \x01(\x01\x12\x0e\n\x06\x66ormat\x18\x13 \x01(\tB\x08\n\x06targetB\x08\n\x06_top_kB\x0c\n\n_normalizeB\t\n\x07_resize\"2\n\x06Target\x12\x0f\n\x05index\x18\x01 \x01(\x05H\x00\x12\x0f\n\x05label\x18\x02 \x01(\tH\x00\x42\x06\n\x04name\"\xc3\x01\n\x0e\x45xplainRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\x03\x12#\n\x06inputs\x18\x03 \x03(\x0b\x32\x13.gradserve.v1.Input\x12&\n\x07options\x18\x04 \x01(\x0b\x32\x15.gradserve.v1.Options\x12\x12\n\nrequest_id\x18\x05 \x01(\t\x12\x14\n\x0csample_count\x18\x06 \x01(\x05\x12\x1a\n\x12\x61\x63\x63\x65pt_large_reply\x18\x07 \x01(\x08\":\n\x03\x42ox\x12\t\n\x01x\x18\x01 \x01(\x05\x12\t\n\x01y\x18\x02 \x01(\x05\x12\r\n\x05width\x18\x03 \x01(\x05\x12\x0e\n\x06height\x18\x04 \x01(\x05\"V\n\x06Region\x12\r\n\x05start\x18\x01 \x03(\x05\x12\x0c\n\x04stop\x18\x02 \x03(\x05\x12\x0c\n\x04peak\x18\x03 \x03(\x05\x12\x12\n\npeak_value\x18\x04 \x01(\x02\x12\r\n\x05share\x18\x05 \x01(\x02\"\xcd\x01\n\x03Map\x12%\n\x07heatmap\x18\x01 \x01(\x0b\x32\x14.gradserve.v1.Tensor\x12\x0e\n\x06target\x18\x02 \x01(\x05\x12\r\n\x05label\x18\x03 \x01(\t\x12\r\n\x05score\x18\x04 \x01(\x02\x12\r\n\x05\x62lank\x18\x05 \x01(\x08\x12\r\n\x05layer\x18\x06 \x01(\t\x12\r\n\x05input\x18\x07 \x01(\t\x12\x0c\n\x04\x61xes\x18\x08 \x03(\x05\x12%\n\x07regions\x18\t \x03(\x0b\x32\x14.gradserve.v1.Region\x12\x0f\n\x07picture\x18\n \x01(\x0c\"<\n\x06Output\x12\x0c\n\x04name\x18\x01 \x01(\t\x12$\n\x06tensor\x18\x02 \x01(\x0b\x32\x14.gradserve.v1.Tensor\"\xa1\x01\n\x0b\x45xplanation\x12\x1f\n\x04maps\x18\x01 \x03(\x0b\x32\x11.gradserve.v1.Map\x12\x11\n\tpredicted\x18\x02 \x01(\x05\x12\x17\n\x0fpredicted_label\x18\x03 \x01(\t\x12%\n\x07outputs\x18\x04 \x03(\x0b\x32\x14.gradserve.v1.Output\x12\x1e\n\x03\x62ox\x18\x05 \x01(\x0b\x32\x11.gradserve.v1.Box\"\xc9\x01\n\x0f\x45xplainResponse\x12/\n\x0c\x65xplanations\x18\x01 \x03(\x0b\x32\x19.gradserve.v1.Explanation\x12\x12\n\nrequest_id\x18\x02 \x01(\t\x12\r\n\x05model\x18\x03 \x01(\t\x12\x15\n\rmodel_version\x18\x04 \x01(\x03\x12\x13\n\x0b\x66ingerprint\x18\x05 \x01(\t\x12\x0e\n\x06\x65ngine\x18\x06 \x01(\t\x12&\n\x07options\x18\x07 \x01(\x0b\x32\x15.gradserve.v1.Options\"E\n\x14\x45xplainStreamRequest\x12-\n\x07request\x18\x01 \x01(\x0b\x32\x1c.gradserve.v1.ExplainRequest\"{\n\x15\x45xplainStreamResponse\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x0c\n\x04\x63ode\x18\x02 \x01(\x05\x12\x0f\n\x07message\x18\x03 \x01(\t\x12/\n\x08response\x18\x04 \x01(\x0b\x32\x1d.gradserve.v1.ExplainResponse\"f\n\tInputInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05\x64type\x18\x02 \x01(\t\x12\r\n\x05shape\x18\x03 \x03(\x03\x12\x16\n\x0e\x61\x63\x63\x65pts_images\x18\x04 \x01(\x08\x12\x15\n\rposition_axes\x18\x05 \x03(\x05\"o\n\nOutputInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05shape\x18\x02 \x03(\x03\x12\x0c\n\x04task\x18\x03 \x01(\t\x12\x0f\n\x07\x63lasses\x18\x04 \x01(\x05\x12\x0e\n\x06labels\x18\x05 \x03(\t\x12\x15\n\rdefault_layer\x18\x06 \x01(\t\"6\n\tLayerInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05shape\x18\x02 \x03(\x03\x12\x0c\n\x04warm\x18\x03 \x01(\x08\"\x88\x02\n\tModelInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\x03\x12\x13\n\x0b\x66ingerprint\x18\x03 \x01(\t\x12\x0e\n\x06\x65ngine\x18\x04 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x05 \x01(\t\x12\'\n\x06inputs\x18\x06 \x03(\x0b\x32\x17.gradserve.v1.InputInfo\x12)\n\x07outputs\x18\x07 \x03(\x0b\x32\x18.gradserve.v1.OutputInfo\x12\'\n\x06layers\x18\x08 \x03(\x0b\x32\x17.gradserve.v1.LayerInfo\x12\x15\n\rdefault_layer\x18\t \x01(\t\x12\x13\n\x0b\x62\x61tch_sizes\x18\n \x03(\x05\"\x13\n\x11ListModelsRequest\"=\n\x12ListModelsResponse\x12\'\n\x06models\x18\x01 \x03(\x0b\x32\x17.gradserve.v1.ModelInfo\"1\n\x0fGetModelRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\x03\":\n\x10GetModelResponse\x12&\n\x05model\x18\x01 \x01(\x0b\x32\x17.gradserve.v1.ModelInfo*\xa8\x02\n\x08\x44\x61taType\x12\x19\n\x15\x44\x41TA_TYPE_UNSPECIFIED\x10\x00\x12\x15\n\x11\x44\x41TA_TYPE_FLOAT32\x10\x01\x12\x15\n\x11\x44\x41TA_TYPE_FLOAT64\x10\x02\x12\x15\n\x11\x44\x41TA_TYPE_FLOAT16\x10\x03\x12\x13\n\x0f\x44\x41TA_TYPE_UINT8\x10\x04\x12\x14\n\x10\x44\x41TA_TYPE_UINT16\x10\x05\x12\x14\n\x10\x44\x41TA_TYPE_UINT32\x10\x06\x12\x14\n\x10\x44\x41TA_TYPE_UINT64\x10\x07\x12\x12\n\x0e\x44\x41TA_TYPE_INT8\x10\x08\x12\x13\n\x0f\x44\x41TA_TYPE_INT16\x10\t\x12\x13\n\x0f\x44\x41TA_TYPE_INT32\x10\n\x12\x13\n\x0f\x44\x41TA_TYPE_INT64\x10\x0b\x12\x12\n\x0e\x44\x41TA_TYPE_BOOL\x10\x0c\x32\xd2\x02\n\x0e\x45xplainService\x12\x46\n\x07\x45xplain\x12\x1c.gradserve.v1.ExplainRequest\x1a\x1d.gradserve.v1.ExplainResponse\x12\\\n\rExplainStream\x12\".gradserve.v1.ExplainStreamRequest\x1a#.gradserve.v1.ExplainStreamResponse(\x01\x30\x01\x12O\n\nListModels\x12\x1f.gradserve.v1.ListModelsRequest\x1a .gradserve.v1.ListModelsResponse\x12I\n\x08GetModel\x12\x1d.gradserve.v1.GetModelRequest\x1a\x1e.gradserve.v1.GetModelResponseB;\n\x0fio.gradserve.v1B\x0c\x45xplainProtoP\x01Z\x18gradserve/v1;gradservev1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -32,46 +32,50 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'gradserve.v1.explain_pb2', 
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\017io.gradserve.v1B\014ExplainProtoP\001Z\030gradserve/v1;gradservev1'
-  _globals['_DATATYPE']._serialized_start=2254
-  _globals['_DATATYPE']._serialized_end=2550
+  _globals['_DATATYPE']._serialized_start=2688
+  _globals['_DATATYPE']._serialized_end=2984
   _globals['_TENSOR']._serialized_start=44
   _globals['_TENSOR']._serialized_end=120
   _globals['_INPUT']._serialized_start=122
   _globals['_INPUT']._serialized_end=211
   _globals['_OPTIONS']._serialized_start=214
-  _globals['_OPTIONS']._serialized_end=548
-  _globals['_EXPLAINREQUEST']._serialized_start=551
-  _globals['_EXPLAINREQUEST']._serialized_end=746
-  _globals['_BOX']._serialized_start=748
-  _globals['_BOX']._serialized_end=806
-  _globals['_MAP']._serialized_start=808
-  _globals['_MAP']._serialized_end=913
-  _globals['_OUTPUT']._serialized_start=915
-  _globals['_OUTPUT']._serialized_end=975
-  _globals['_EXPLANATION']._serialized_start=978
-  _globals['_EXPLANATION']._serialized_end=1139
-  _globals['_EXPLAINRESPONSE']._serialized_start=1142
-  _globals['_EXPLAINRESPONSE']._serialized_end=1343
-  _globals['_EXPLAINSTREAMREQUEST']._serialized_start=1345
-  _globals['_EXPLAINSTREAMREQUEST']._serialized_end=1414
-  _globals['_EXPLAINSTREAMRESPONSE']._serialized_start=1416
-  _globals['_EXPLAINSTREAMRESPONSE']._serialized_end=1539
-  _globals['_INPUTINFO']._serialized_start=1541
-  _globals['_INPUTINFO']._serialized_end=1620
-  _globals['_OUTPUTINFO']._serialized_start=1622
-  _globals['_OUTPUTINFO']._serialized_end=1733
-  _globals['_LAYERINFO']._serialized_start=1735
-  _globals['_LAYERINFO']._serialized_end=1789
-  _globals['_MODELINFO']._serialized_start=1792
-  _globals['_MODELINFO']._serialized_end=2056
-  _globals['_LISTMODELSREQUEST']._serialized_start=2058
-  _globals['_LISTMODELSREQUEST']._serialized_end=2077
-  _globals['_LISTMODELSRESPONSE']._serialized_start=2079
-  _globals['_LISTMODELSRESPONSE']._serialized_end=2140
-  _globals['_GETMODELREQUEST']._serialized_start=2142
-  _globals['_GETMODELREQUEST']._serialized_end=2191
-  _globals['_GETMODELRESPONSE']._serialized_start=2193
-  _globals['_GETMODELRESPONSE']._serialized_end=2251
-  _globals['_EXPLAINSERVICE']._serialized_start=2553
-  _globals['_EXPLAINSERVICE']._serialized_end=2891
+  _globals['_OPTIONS']._serialized_end=718
+  _globals['_TARGET']._serialized_start=720
+  _globals['_TARGET']._serialized_end=770
+  _globals['_EXPLAINREQUEST']._serialized_start=773
+  _globals['_EXPLAINREQUEST']._serialized_end=968
+  _globals['_BOX']._serialized_start=970
+  _globals['_BOX']._serialized_end=1028
+  _globals['_REGION']._serialized_start=1030
+  _globals['_REGION']._serialized_end=1116
+  _globals['_MAP']._serialized_start=1119
+  _globals['_MAP']._serialized_end=1324
+  _globals['_OUTPUT']._serialized_start=1326
+  _globals['_OUTPUT']._serialized_end=1386
+  _globals['_EXPLANATION']._serialized_start=1389
+  _globals['_EXPLANATION']._serialized_end=1550
+  _globals['_EXPLAINRESPONSE']._serialized_start=1553
+  _globals['_EXPLAINRESPONSE']._serialized_end=1754
+  _globals['_EXPLAINSTREAMREQUEST']._serialized_start=1756
+  _globals['_EXPLAINSTREAMREQUEST']._serialized_end=1825
+  _globals['_EXPLAINSTREAMRESPONSE']._serialized_start=1827
+  _globals['_EXPLAINSTREAMRESPONSE']._serialized_end=1950
+  _globals['_INPUTINFO']._serialized_start=1952
+  _globals['_INPUTINFO']._serialized_end=2054
+  _globals['_OUTPUTINFO']._serialized_start=2056
+  _globals['_OUTPUTINFO']._serialized_end=2167
+  _globals['_LAYERINFO']._serialized_start=2169
+  _globals['_LAYERINFO']._serialized_end=2223
+  _globals['_MODELINFO']._serialized_start=2226
+  _globals['_MODELINFO']._serialized_end=2490
+  _globals['_LISTMODELSREQUEST']._serialized_start=2492
+  _globals['_LISTMODELSREQUEST']._serialized_end=2511
+  _globals['_LISTMODELSRESPONSE']._serialized_start=2513
+  _globals['_LISTMODELSRESPONSE']._serialized_end=2574
+  _globals['_GETMODELREQUEST']._serialized_start=2576
+  _globals['_GETMODELREQUEST']._serialized_end=2625
+  _globals['_GETMODELRESPONSE']._serialized_start=2627
+  _globals['_GETMODELRESPONSE']._serialized_end=2685
+  _globals['_EXPLAINSERVICE']._serialized_start=2987
+  _globals['_EXPLAINSERVICE']._serialized_end=3325
 # @@protoc_insertion_point(module_scope)

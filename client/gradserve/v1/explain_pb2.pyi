@@ -175,6 +175,12 @@ class Options(_message.Message):
     TILE_CHANNELS_FIELD_NUMBER: _builtins.int
     PREPROCESSED_FIELD_NUMBER: _builtins.int
     MASK_FIELD_NUMBER: _builtins.int
+    LAYERS_FIELD_NUMBER: _builtins.int
+    TARGETS_FIELD_NUMBER: _builtins.int
+    CONTRAST_FIELD_NUMBER: _builtins.int
+    SIMILAR_TO_FIELD_NUMBER: _builtins.int
+    REGIONS_FIELD_NUMBER: _builtins.int
+    FORMAT_FIELD_NUMBER: _builtins.int
     layer: _builtins.str
     """The layer: its name where that is unique, else a "/" path. Default: the
     model's default layer. An unknown name is INVALID_ARGUMENT.
@@ -190,7 +196,9 @@ class Options(_message.Message):
     output: _builtins.str
     """The output to explain. Default: the model's first floating-point output."""
     method: _builtins.str
-    """The method. Default, and the only one: "gradcam"."""
+    """"gradcam" (default), "gradcam++", "xgradcam", "hirescam", "layercam",
+    "ablationcam" or "eigencam".
+    """
     score: _builtins.str
     """What to differentiate: "logit" (default) skips a final softmax or sigmoid;
     "output" takes the output as the model gives it.
@@ -211,11 +219,46 @@ class Options(_message.Message):
     """The tensors are ready for the model: skip its preprocessing. Default false.
     INVALID_ARGUMENT with an encoded image.
     """
+    regions: _builtins.float
+    """Return the connected areas at or above this fraction of each map's peak.
+    From 0 to 1; 0.5 is a good start. Default 0: no regions.
+    """
+    format: _builtins.str
+    """How each map comes back: "float32" (default); "uint8", with its peak at 255
+    (INVALID_ARGUMENT unless normalised); "png" or "jpeg", drawn over the input
+    in Map.picture; or "none", for regions or the prediction alone.
+    """
     @_builtins.property
     def mask(self) -> Global___Tensor:
         """Segmentation only: the output positions whose logits are summed (non-zero
         is in), shaped like the output less its class axis. Default: the positions
         predicted as the target.
+        """
+
+    @_builtins.property
+    def layers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Several layers, each with its own maps. INVALID_ARGUMENT together with
+        `layer`, or if one is named twice.
+        """
+
+    @_builtins.property
+    def targets(self) -> _containers.RepeatedCompositeFieldContainer[Global___Target]:
+        """Several classes, each with its own map. INVALID_ARGUMENT together with a
+        single target or top_k.
+        """
+
+    @_builtins.property
+    def contrast(self) -> Global___Target:
+        """Explain why the target rather than this class: the difference of their
+        logits. Default: none. With no target, the best other class is explained.
+        INVALID_ARGUMENT if it is a target.
+        """
+
+    @_builtins.property
+    def similar_to(self) -> Global___Tensor:
+        """Explain the cosine similarity of the output to this vector, which has the
+        output's size. INVALID_ARGUMENT if it is all zeros, or together with a
+        target, top_k or contrast.
         """
 
     def __init__(
@@ -234,10 +277,16 @@ class Options(_message.Message):
         tile_channels: _builtins.bool = ...,
         preprocessed: _builtins.bool = ...,
         mask: Global___Tensor | None = ...,
+        layers: _abc.Iterable[_builtins.str] | None = ...,
+        targets: _abc.Iterable[Global___Target] | None = ...,
+        contrast: Global___Target | None = ...,
+        similar_to: Global___Tensor | None = ...,
+        regions: _builtins.float = ...,
+        format: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_normalize", b"_normalize", "_resize", b"_resize", "_top_k", b"_top_k", "mask", b"mask", "normalize", b"normalize", "resize", b"resize", "target", b"target", "target_index", b"target_index", "target_label", b"target_label", "top_k", b"top_k"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_normalize", b"_normalize", "_resize", b"_resize", "_top_k", b"_top_k", "contrast", b"contrast", "mask", b"mask", "normalize", b"normalize", "resize", b"resize", "similar_to", b"similar_to", "target", b"target", "target_index", b"target_index", "target_label", b"target_label", "top_k", b"top_k"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_normalize", b"_normalize", "_resize", b"_resize", "_top_k", b"_top_k", "counterfactual", b"counterfactual", "layer", b"layer", "mask", b"mask", "method", b"method", "normalize", b"normalize", "output", b"output", "preprocessed", b"preprocessed", "resize", b"resize", "score", b"score", "target", b"target", "target_index", b"target_index", "target_label", b"target_label", "tile_channels", b"tile_channels", "top_k", b"top_k"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_normalize", b"_normalize", "_resize", b"_resize", "_top_k", b"_top_k", "contrast", b"contrast", "counterfactual", b"counterfactual", "format", b"format", "layer", b"layer", "layers", b"layers", "mask", b"mask", "method", b"method", "normalize", b"normalize", "output", b"output", "preprocessed", b"preprocessed", "regions", b"regions", "resize", b"resize", "score", b"score", "similar_to", b"similar_to", "target", b"target", "target_index", b"target_index", "target_label", b"target_label", "targets", b"targets", "tile_channels", b"tile_channels", "top_k", b"top_k"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__normalize: _TypeAlias = _typing.Literal["normalize"]  # noqa: Y015
     _WhichOneofArgType__normalize: _TypeAlias = _typing.Literal["_normalize", b"_normalize"]  # noqa: Y015
@@ -257,6 +306,34 @@ class Options(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType_target) -> _WhichOneofReturnType_target | None: ...
 
 Global___Options: _TypeAlias = Options  # noqa: Y015
+
+@_typing.final
+class Target(_message.Message):
+    """A class."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    INDEX_FIELD_NUMBER: _builtins.int
+    LABEL_FIELD_NUMBER: _builtins.int
+    index: _builtins.int
+    """From 0 to the number of classes less one, else INVALID_ARGUMENT."""
+    label: _builtins.str
+    """One of the model's labels, else INVALID_ARGUMENT."""
+    def __init__(
+        self,
+        *,
+        index: _builtins.int = ...,
+        label: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["index", b"index", "label", b"label", "name", b"name"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["index", b"index", "label", b"label", "name", b"name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_name: _TypeAlias = _typing.Literal["index", "label"]  # noqa: Y015
+    _WhichOneofArgType_name: _TypeAlias = _typing.Literal["name", b"name"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_name) -> _WhichOneofReturnType_name | None: ...
+
+Global___Target: _TypeAlias = Target  # noqa: Y015
 
 @_typing.final
 class ExplainRequest(_message.Message):
@@ -355,8 +432,55 @@ class Box(_message.Message):
 Global___Box: _TypeAlias = Box  # noqa: Y015
 
 @_typing.final
+class Region(_message.Message):
+    """A connected area of heat. It has one coordinate for each position axis of what
+    was sent: a series' step; a row and a column of the tensor or of the upright
+    photo; and so on. Where Map.axes is empty they are the layer's own.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    START_FIELD_NUMBER: _builtins.int
+    STOP_FIELD_NUMBER: _builtins.int
+    PEAK_FIELD_NUMBER: _builtins.int
+    PEAK_VALUE_FIELD_NUMBER: _builtins.int
+    SHARE_FIELD_NUMBER: _builtins.int
+    peak_value: _builtins.float
+    """The map's value there."""
+    share: _builtins.float
+    """Its part of the map's sum, from 0 to 1."""
+    @_builtins.property
+    def start(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The first position inside it, on each axis."""
+
+    @_builtins.property
+    def stop(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The first position past it, on each axis."""
+
+    @_builtins.property
+    def peak(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Its hottest position."""
+
+    def __init__(
+        self,
+        *,
+        start: _abc.Iterable[_builtins.int] | None = ...,
+        stop: _abc.Iterable[_builtins.int] | None = ...,
+        peak: _abc.Iterable[_builtins.int] | None = ...,
+        peak_value: _builtins.float = ...,
+        share: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["peak", b"peak", "peak_value", b"peak_value", "share", b"share", "start", b"start", "stop", b"stop"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Region: _TypeAlias = Region  # noqa: Y015
+
+@_typing.final
 class Map(_message.Message):
-    """Where the model looked for one class."""
+    """Where the model looked for one class, at one layer."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -365,19 +489,41 @@ class Map(_message.Message):
     LABEL_FIELD_NUMBER: _builtins.int
     SCORE_FIELD_NUMBER: _builtins.int
     BLANK_FIELD_NUMBER: _builtins.int
+    LAYER_FIELD_NUMBER: _builtins.int
+    INPUT_FIELD_NUMBER: _builtins.int
+    AXES_FIELD_NUMBER: _builtins.int
+    REGIONS_FIELD_NUMBER: _builtins.int
+    PICTURE_FIELD_NUMBER: _builtins.int
     target: _builtins.int
-    """The class explained."""
+    """The class explained, or -1 for a similarity."""
     label: _builtins.str
     """Its label. Empty if the model has no labels."""
     score: _builtins.float
     """The model's own output for that class. For class 0 of a single sigmoid
-    unit, 1 - p. For segmentation, the mean over the positions explained.
+    unit, 1 - p. For segmentation, the mean over the positions explained. For a
+    similarity, the cosine.
     """
     blank: _builtins.bool
     """Nothing was positive, so the map is all zeros."""
+    layer: _builtins.str
+    """The layer explained."""
+    input: _builtins.str
+    """The name of the input that the map lies over."""
+    picture: _builtins.bytes
+    """The picture file, if Options.format is "png" or "jpeg"."""
     @_builtins.property
     def heatmap(self) -> Global___Tensor:
-        """The map, float32, never negative or NaN."""
+        """The map, never negative or NaN. Set if Options.format is "float32" or "uint8"."""
+
+    @_builtins.property
+    def axes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The axes of that input's samples that are positions, and so the map's axes.
+        Empty if the layer's positions cannot be laid over the input.
+        """
+
+    @_builtins.property
+    def regions(self) -> _containers.RepeatedCompositeFieldContainer[Global___Region]:
+        """If Options.regions is set: at most 100, the largest share first."""
 
     def __init__(
         self,
@@ -387,10 +533,15 @@ class Map(_message.Message):
         label: _builtins.str = ...,
         score: _builtins.float = ...,
         blank: _builtins.bool = ...,
+        layer: _builtins.str = ...,
+        input: _builtins.str = ...,
+        axes: _abc.Iterable[_builtins.int] | None = ...,
+        regions: _abc.Iterable[Global___Region] | None = ...,
+        picture: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["heatmap", b"heatmap"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blank", b"blank", "heatmap", b"heatmap", "label", b"label", "score", b"score", "target", b"target"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["axes", b"axes", "blank", b"blank", "heatmap", b"heatmap", "input", b"input", "label", b"label", "layer", b"layer", "picture", b"picture", "regions", b"regions", "score", b"score", "target", b"target"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -443,7 +594,7 @@ class Explanation(_message.Message):
     """Its label. Empty if the model has no labels."""
     @_builtins.property
     def maps(self) -> _containers.RepeatedCompositeFieldContainer[Global___Map]:
-        """One map per target: a single one unless top_k was set."""
+        """For each layer in the order asked, one map per target. By default, one."""
 
     @_builtins.property
     def outputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___Output]:
@@ -505,7 +656,7 @@ class ExplainResponse(_message.Message):
 
     @_builtins.property
     def options(self) -> Global___Options:
-        """The options with defaults filled in, less the mask. `resize` is false if
+        """The options with defaults filled in, less the tensors. `resize` is false if
         the layer's positions cannot be laid over the input.
         """
 
@@ -598,6 +749,7 @@ class InputInfo(_message.Message):
     DTYPE_FIELD_NUMBER: _builtins.int
     SHAPE_FIELD_NUMBER: _builtins.int
     ACCEPTS_IMAGES_FIELD_NUMBER: _builtins.int
+    POSITION_AXES_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Its name."""
     dtype: _builtins.str
@@ -608,6 +760,12 @@ class InputInfo(_message.Message):
     def shape(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The shape of one sample. -1 is an axis of any size."""
 
+    @_builtins.property
+    def position_axes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Which axes of a sample are positions, such as time, or height and width.
+        The others are channels. Empty if no layer can be laid over this input.
+        """
+
     def __init__(
         self,
         *,
@@ -615,10 +773,11 @@ class InputInfo(_message.Message):
         dtype: _builtins.str = ...,
         shape: _abc.Iterable[_builtins.int] | None = ...,
         accepts_images: _builtins.bool = ...,
+        position_axes: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepts_images", b"accepts_images", "dtype", b"dtype", "name", b"name", "shape", b"shape"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepts_images", b"accepts_images", "dtype", b"dtype", "name", b"name", "position_axes", b"position_axes", "shape", b"shape"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

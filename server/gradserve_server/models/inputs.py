@@ -50,7 +50,7 @@ class Input:
 
     @property
     def info(self) -> InputInfo:
-        return InputInfo(self.name, self.dtype.name, self.shape, self.accepts_images)
+        return InputInfo(self.name, self.dtype.name, self.shape, self.accepts_images, self.position_axes)
 
     def declare(self, settings: Preprocessing) -> None:
         preprocessor = Preprocessor(settings, self._channels)

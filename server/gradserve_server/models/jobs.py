@@ -84,6 +84,9 @@ class Job:
                 output.label(raw.target),
                 raw.score,
                 blank=not raw.heatmap.any(),
+                layer=self.route[1].name,
+                input=self._placement.input,
+                axes=self._placement.axes(sample),
             )
             for raw in answer.maps
         )

@@ -23,6 +23,13 @@ class Placement:
         self._input = inputs[self._place]
         self._own_axes = [axis for _, axis in sources]
 
+    @property
+    def input(self) -> str:
+        return self._input.name
+
+    def axes(self, sample: Sequence[Prepared]) -> tuple[int, ...]:
+        return self._axes if self.is_aligned(sample) else ()
+
     def is_aligned(self, sample: Sequence[Prepared]) -> bool:
         """Where a model crops or pads an axis of any size, the result is known only for the size that was tried."""
         shape, trial = sample[self._place].array.shape, self._input.trial_shape

@@ -1,11 +1,12 @@
 """The server's side of the protocol: reads requests and writes replies."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import TypeVar
 
 from google.protobuf.message import DecodeError, Message
 
-from gradserve import InvalidArgument, ModelInfo, Result, wire
+from gradserve import InvalidArgument, Map, ModelInfo, Result, wire
 from gradserve.results import Shape
 from gradserve.samples import Entry
 from gradserve.v1 import explain_pb2 as pb
@@ -38,14 +39,25 @@ def write_response(results: Sequence[Result], response: pb.ExplainResponse) -> N
     for result in results:
         explanation = response.explanations.add(predicted=result.predicted, predicted_label=result.predicted_label)
         for one in result.maps:
-            message = explanation.maps.add(target=one.target, label=one.label, score=one.score, blank=one.blank)
-            wire.write_tensor(one.heatmap, message.heatmap)
+            _write_map(one, explanation.maps.add())
         for name, value in result.named_outputs.items():
             output = explanation.outputs.add(name=name)
             if value is not None:
                 wire.write_tensor(value, output.tensor)
         if result.box:
             explanation.box.CopyFrom(pb.Box(**result.box._asdict()))
+
+
+def _write_map(one: Map, message: pb.Map) -> None:
+    message.target, message.label, message.score, message.blank = one.target, one.label or "", one.score, one.blank
+    message.layer, message.input = one.layer, one.input
+    message.axes.extend(one.axes)
+    if one.heatmap is not None:
+        wire.write_tensor(one.heatmap, message.heatmap)
+    if one.picture:
+        message.picture = one.picture
+    for region in one.regions:
+        message.regions.add(**dataclasses.asdict(region))
 
 
 def model_info(info: ModelInfo) -> pb.ModelInfo:
@@ -56,7 +68,13 @@ def model_info(info: ModelInfo) -> pb.ModelInfo:
         engine=info.engine,
         device=info.device,
         inputs=[
-            pb.InputInfo(name=one.name, dtype=one.dtype, shape=_sizes(one.shape), accepts_images=one.accepts_images)
+            pb.InputInfo(
+                name=one.name,
+                dtype=one.dtype,
+                shape=_sizes(one.shape),
+                accepts_images=one.accepts_images,
+                position_axes=one.position_axes,
+            )
             for one in info.inputs
         ],
         outputs=[
