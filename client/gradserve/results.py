@@ -1,8 +1,12 @@
 """What calls return."""
 
-from dataclasses import dataclass, field
+import builtins
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+import numpy as np
 from numpy.typing import NDArray
 
 from gradserve.errors import Error
@@ -10,6 +14,8 @@ from gradserve.options import Options
 
 Array = NDArray[Any]
 Shape = tuple[int | None, ...]
+_PNG_START = b"\x89PNG"
+_NOTEBOOK_SIDE = 800
 
 
 class Box(NamedTuple):
@@ -79,6 +85,7 @@ class Result:
     engine: str = ""
     options: Options = field(default=Options(), repr=False)
     error: Error | None = None
+    _sample: Any = field(default=None, repr=False)
 
     @property
     def heatmap(self) -> Array | Any:
@@ -123,6 +130,34 @@ class Result:
         if self.error is not None:
             raise self.error
         return self
+
+    def _repr_png_(self) -> bytes | None:
+        """What a notebook shows. None makes it fall back on the text."""
+        if not self.maps:
+            return None
+        if self.heatmap is None:
+            return self.picture if self.picture and self.picture.startswith(_PNG_START) else None
+        try:
+            from gradserve.drawing import draw
+        except ImportError:
+            return None
+        return draw(self, self._sample, max_side=int(_NOTEBOOK_SIDE * min(math.sqrt(len(self.maps)), 2)))
+
+    def _repr_jpeg_(self) -> bytes | None:
+        return self.picture if self.maps and self.picture and not self.picture.startswith(_PNG_START) else None
+
+
+def with_sample(result: Result, sample: Any) -> Result:
+    """In a notebook, the result with a copy of its sample to draw. Elsewhere a result keeps no input alive."""
+    if not hasattr(builtins, "__IPYTHON__") or not result.maps:
+        return result
+    return replace(result, _sample=_snapshot(sample))
+
+
+def _snapshot(sample: Any) -> Any:
+    if isinstance(sample, Mapping):
+        return {str(name): _snapshot(value) for name, value in sample.items()}
+    return bytes(sample) if isinstance(sample, bytes | bytearray) else np.asarray(sample).copy()
 
 
 @dataclass(frozen=True, slots=True)

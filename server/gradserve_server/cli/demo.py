@@ -6,11 +6,11 @@ import time
 from importlib.resources import files
 from pathlib import Path
 
-import cv2
 import huggingface_hub
 import numpy as np
 
-from gradserve import Client, Result
+from gradserve import Client
+from gradserve.drawing import draw
 from gradserve_server.cli.child import ChildServer
 from gradserve_server.errors import LoadError, cause
 
@@ -35,7 +35,7 @@ def run(arguments: argparse.Namespace) -> None:
             result = client.explain("resnet", photo)
             seconds.append(time.perf_counter() - start)
     try:
-        _PICTURE.write_bytes(_overlay(photo, result))
+        _PICTURE.write_bytes(draw(result, photo))
     except OSError as error:
         raise LoadError(f"Cannot write {_PICTURE} here: {error.strerror}. Run the demo in another folder.") from None
     odds = np.exp(result.outputs - result.outputs.max())
@@ -60,15 +60,3 @@ def _download() -> None:
                 f"The demo could not download {_MODEL} (100 MB) from Hugging Face. It needs the network once, "
                 f"and works offline after that. ({cause(error)})"
             ) from None
-
-
-def _overlay(photo: bytes, result: Result) -> bytes:
-    """The photo beside itself with the heat on it. What the model did not see stays dim."""
-    assert result.box
-    pixels = cv2.imdecode(np.frombuffer(photo, np.uint8), cv2.IMREAD_COLOR)
-    assert pixels is not None
-    x, y, width, height = result.box
-    heat = np.zeros(pixels.shape[:2], np.uint8)
-    heat[y : y + height, x : x + width] = cv2.resize(result.heatmap, (width, height)) * 255
-    blended = cv2.addWeighted(pixels, 0.45, cv2.applyColorMap(heat, cv2.COLORMAP_INFERNO), 0.55, 0)
-    return cv2.imencode(".png", np.hstack([pixels, blended]))[1].tobytes()

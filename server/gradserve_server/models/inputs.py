@@ -6,10 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gradserve import InputInfo, InvalidArgument, ResourceExhausted
+from gradserve import InputInfo, InvalidArgument, ResourceExhausted, images
 from gradserve.results import Array, Box, Shape
 from gradserve_server.errors import LoadError
-from gradserve_server.models import images
 from gradserve_server.models.analysis import Analysis
 from gradserve_server.models.layers import Layer
 from gradserve_server.models.preprocessing import Preprocessor

@@ -1,4 +1,4 @@
-"""Decodes image files."""
+"""Decodes image files, for the server and for drawing alike. Needs the `draw` extra."""
 
 import io
 
@@ -6,11 +6,13 @@ import cv2
 import numpy as np
 from PIL import Image, ImageOps
 
-from gradserve import InvalidArgument, ResourceExhausted
+from gradserve.errors import InvalidArgument, ResourceExhausted
 from gradserve.results import Array
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF")
+_MAX_PREVIEW_PIXELS = 2**30  # OpenCV's own limit.
 _BY_CHANNELS = {1: cv2.IMREAD_GRAYSCALE, 3: cv2.IMREAD_COLOR_RGB}
+_BY_REDUCTION = {8: cv2.IMREAD_REDUCED_COLOR_8, 4: cv2.IMREAD_REDUCED_COLOR_4, 2: cv2.IMREAD_REDUCED_COLOR_2}
 
 cv2.utils.logging.setLogLevel(cv2.utils.logging.LOG_LEVEL_SILENT)
 Image.init()
@@ -38,6 +40,16 @@ def decode(content: bytes, channels: int, max_pixels: int) -> Array:
         raise InvalidArgument(f"The image ({len(content)} bytes) is damaged or cut short.")
     pixels = pixels.reshape(*pixels.shape[:2], channels)
     return pixels * np.float32(255 / 65535) if pixels.dtype == np.uint16 else pixels
+
+
+def preview(content: bytes, side: int) -> tuple[Array, int]:
+    """As `decode`, but 8-bit BGR, and smaller by the factor returned where a JPEG has `side` pixels to spare."""
+    header = _read_header(content)
+    factor = next((one for one in _BY_REDUCTION if header.format == "JPEG" and max(header.size) >= one * side), 1)
+    if factor > 1 and (pixels := cv2.imdecode(np.frombuffer(content, np.uint8), _BY_REDUCTION[factor])) is not None:
+        return pixels, factor
+    pixels = decode(content, 3, _MAX_PREVIEW_PIXELS)
+    return cv2.cvtColor(pixels if pixels.dtype == np.uint8 else cv2.convertScaleAbs(pixels), cv2.COLOR_RGB2BGR), 1
 
 
 def _read_header(content: bytes) -> Image.Image:
