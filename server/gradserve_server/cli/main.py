@@ -4,10 +4,12 @@ import argparse
 import importlib
 import os
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 from gradserve import Error
 from gradserve.client import DEFAULT_ADDRESS
+from gradserve_server.cli import connection
 
 _SOURCE_HELP = (
     "a .keras or .h5 file, a model.json with its weights, a SavedModel folder, a keras-hub preset "
@@ -30,7 +32,9 @@ def _parser() -> argparse.ArgumentParser:
     serve = commands.add_parser("serve", parents=[model_options], help="serve models")
     serve.add_argument("models", nargs="*", metavar="NAME=SOURCE", help=f"SOURCE is {_SOURCE_HELP}")
     serve.add_argument("--listen", default=DEFAULT_ADDRESS, metavar="HOST:PORT", help="default: %(default)s")
-    serve.add_argument("--metrics-listen", default="127.0.0.1:9464", metavar="HOST:PORT", help="default: %(default)s")
+    serve.add_argument(
+        "--metrics-listen", default=connection.DEFAULT_METRICS_ADDRESS, metavar="HOST:PORT", help="default: %(default)s"
+    )
 
     serve.add_argument("--repository", type=Path, metavar="DIR", help="serve DIR/NAME/VERSION/, and follow its changes")
     serve.add_argument("--tls-cert", type=Path, metavar="FILE", help="the server's certificate chain, as PEM")
@@ -46,7 +50,28 @@ def _parser() -> argparse.ArgumentParser:
     inspect = commands.add_parser("inspect", parents=[model_options], help="show a model's inputs, outputs and layers")
     inspect.add_argument("source", metavar="SOURCE", help=f"{_SOURCE_HELP}; or a model's name in --config")
     inspect.add_argument("--engines", action="store_true", help="build and time each engine, and fill the cache")
+
+    bench = commands.add_parser("bench", parents=[connection.flags()], help="load a running server, and time it")
+    seconds = _between(float, 0.01, 3600)
+    bench.add_argument("--seconds", type=seconds, default=10, help="how long to send; default: %(default)s")
+    bench.add_argument("--callers", type=_between(int, 1, 1024), help="calls in flight; default: 1, or 64 with --rate")
+    bench.add_argument("--rate", type=_between(float, 0.01, 1e6), help="requests a second; default: a closed loop")
+    bench.add_argument("--stream", action="store_true", help="give each caller a stream, in place of unary calls")
+    bench.add_argument("--size", type=_between(int, 1, 2**24), nargs="+", default=[], help="the open axes' sizes")
+    bench.add_argument("--seed", type=_between(int, 0, 2**32), default=0, help="of the input; default: %(default)s")
+    bench.add_argument("--timeout", type=seconds, default=30, help="seconds to wait for a call; default: %(default)s")
+    bench.add_argument("--metrics", metavar="HOST:PORT", help="the server's metrics address or URL, for its stages")
+    bench.add_argument("--json", action="store_true", help="print one JSON object")
     return parser
+
+
+def _between(kind: Callable[[str], float], least: float, most: float) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not least <= (value := kind(text)) <= most:
+            raise argparse.ArgumentTypeError(f"must be from {least} to {most}, but got {text}")
+        return value
+
+    return number
 
 
 def main() -> None:

@@ -81,13 +81,17 @@ class Access:
         return grpc.ssl_server_credentials([(key, chain)], authorities, require_client_auth=bool(authorities))
 
 
+def read_tokens(token_file: Path) -> list[str]:
+    lines = [line.strip() for line in read_text(token_file).split("\n")]
+    tokens = [line for line in lines if line and not line.startswith("#")]
+    if not tokens or not all(re.fullmatch(r"[!-~]+", token) for token in tokens):
+        raise LoadError(f"{str(token_file)!r} must hold at least one token: ASCII with no spaces, one a line.")
+    return tokens
+
+
 class _TokenCheck(grpc.aio.ServerInterceptor):
     def __init__(self, token_file: Path) -> None:
-        lines = [line.strip() for line in read_text(token_file).split("\n")]
-        tokens = [line for line in lines if line and not line.startswith("#")]
-        if not tokens or not all(re.fullmatch(r"[!-~]+", token) for token in tokens):
-            raise LoadError(f"{str(token_file)!r} must hold at least one token: ASCII with no spaces, one a line.")
-        self._digests = [_digest(token) for token in tokens]
+        self._digests = [_digest(token) for token in read_tokens(token_file)]
 
     async def intercept_service(
         self, continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]], details: grpc.HandlerCallDetails
