@@ -44,6 +44,7 @@ def models():
         "single": networks.series_model(1, use_bias=False),
         "binary": networks.series_model(units=1, activation="sigmoid"),
         "linear": networks.series_model(units=1, activation=None),
+        "embedding": networks.series_model(units=6, activation=None),
         "open": networks.series_model(1, None),
     }
 
@@ -69,6 +70,7 @@ def server(folder, empty_cache):
         "linear": {"source": "linear.keras", **quick},
         "logit": {"source": "linear.keras", "task": "binary", **quick},
         "fixed": {"source": "series.keras", "default_target": 2, "layer": "early", "deterministic": True, **quick},
+        "embedding": {"source": "embedding.keras", **quick},
         "open": {"source": "open.keras", "shapes": [[40, 1]], "engine": "litert"},
         "xla": {"source": "image.keras", "engine": "xla"},
     }

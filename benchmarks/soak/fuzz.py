@@ -20,6 +20,8 @@ from tests.support.serving import serving
 REQUESTS, HEADROOM_BYTES = 100_000, 2**30
 ZOO = ("any_height_and_width", "image_and_table", "segmentation", "several_outputs", "tokens")
 ACCEPTABLE = {"OK", "INVALID_ARGUMENT", "NOT_FOUND", "RESOURCE_EXHAUSTED"}
+METHODS = ["gradcam++", "xgradcam", "hirescam", "layercam", "ablationcam", "eigencam"]
+FORMATS = ["uint8", "png", "jpeg", "none"]
 ODD_NUMBERS = [0, 1, 2, 3, -1, 5, 50, 2**31 - 1, -(2**31)]
 ODD_TEXT = ["", "x", "/", ":0", "features:0", "%s{0}\n\x00", "é" * 3000, "logit", "output", "gradcam", "kind", "bee"]
 
@@ -68,7 +70,17 @@ def generate(seed, infos, images):
             entry.tensor.shape[:] = [rarely(size, [-1, 2**62, 0], 0.003) for size in entry.tensor.shape]
     options = message.options
     options.layer = rarely(rarely("", [layer.name for layer in info.layers], 0.4), ODD_TEXT)
-    for name in ("output", "method", "score", "target_label"):
+    options.method, options.format = rarely("", METHODS, 0.3), rarely("", FORMATS, 0.1)
+    options.regions = rarely(0, [0.5, 1, 1e-30, -1, 2, np.nan], 0.1)
+    options.layers.extend(rarely([], [[layer.name for layer in info.layers[-2:]], ODD_TEXT]))
+    options.targets.extend(
+        rarely([], [[pb.Target(index=1), pb.Target(index=0)], [pb.Target()], [pb.Target(label="x")]])
+    )
+    if dice.random() < 0.05:
+        options.contrast.index = dice.choice(ODD_NUMBERS)
+    if dice.random() < 0.05:
+        wire.write_tensor(array(rarely(info.outputs[0].shape, [(), (0,), (2, 2)], 0.3)), options.similar_to)
+    for name in ("output", "method", "score", "target_label", "format"):
         if text := rarely("", ODD_TEXT):
             setattr(options, name, text)
     for name in ("target_index", "top_k"):

@@ -1,6 +1,5 @@
 """The server's core without a socket."""
 
-import threading
 import uuid
 from typing import Any, Unpack
 
@@ -10,6 +9,7 @@ from gradserve.samples import Batch, Entry, Sample, batch_entries, sample_entrie
 from gradserve_server.engines import conversion
 from gradserve_server.models.jobs import Job
 from gradserve_server.models.opening import open_model
+from gradserve_server.models.plans import Plan
 from gradserve_server.settings import Limits, ModelSettings, validate
 
 
@@ -25,7 +25,6 @@ class Explainer:
             self._model = open_model(name, model_or_source, validate(ModelSettings, settings), Limits())
         finally:
             conversion.stop(wait=True)
-        self._lock = threading.Lock()
 
     @property
     def info(self) -> ModelInfo:
@@ -40,7 +39,6 @@ class Explainer:
         return self._explain(*batch_entries(batch), Options(**options))
 
     def _explain(self, entries: list[Entry], count: int, options: Options) -> list[Result]:
-        job = Job(self._model, entries, options, count)
-        with self._lock:
-            answers = self._model.compute(job.route, job.works)
+        job = Job(Plan(self._model, options), entries, count)
+        answers = [answer for route in job.plan.routes for answer in self._model.compute(route, job.works)]
         return job.results(answers, uuid.uuid4().hex)

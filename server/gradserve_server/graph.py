@@ -5,7 +5,7 @@ import hashlib
 import itertools
 import weakref
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -110,6 +110,21 @@ class Graph:
             for index, result in enumerate(results):
                 values.setdefault(f"{node.name}:{index}", result)
         return [values[tensor] for tensor in fetches]
+
+    @cached_property
+    def with_constants_as_weights(self) -> "Graph":
+        """Statistics and frozen weights are constants, but differ between two trainings as weights do."""
+        nodes, weights = dict(self.nodes), dict(self.weights)
+        for name, node in self.nodes.items():
+            value = node.attr["value"].tensor if node.op == "Const" else None
+            if value and value.dtype == tf.float32 and value.tensor_shape.dim:
+                nodes[name], weights[name] = Node(name=name, op="Placeholder"), tf.make_ndarray(value)
+        return replace(self, nodes=nodes, weights={name: weights[name] for name in nodes if name in weights})
+
+    def places(self, tensors: Iterable[str]) -> list[tuple[int, str]]:
+        """Says which tensors these are without their names, which depend on what was loaded earlier."""
+        order = {name: place for place, name in enumerate(self.nodes)}
+        return [(order[producer(tensor)], tensor.rpartition(":")[2]) for tensor in tensors]
 
     @cached_property
     def digest(self) -> str:

@@ -110,6 +110,7 @@ class Limits(_Table, frozen=True):
     pixels: PositiveInt = 2**27
     open_positions: PositiveInt = 2**22
     top_k: PositiveInt = 1000
+    layers: PositiveInt = 16
     compiled_shapes: PositiveInt = 16
     streams: PositiveInt = 1024
     queue_requests: PositiveInt = 1024

@@ -1,10 +1,12 @@
 """The race, the cache, the device and LiteRT's rewritten ops, through `Explainer`."""
 
+import gc
 import os
 import re
 import signal
 import subprocess
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import keras
@@ -14,7 +16,9 @@ import tensorflow as tf
 from keras import layers
 
 from gradserve_server import Explainer, LoadError
-from gradserve_server.engines import cache, conversion, litert, race
+from gradserve_server.engines import cache, conversion, litert, race, xla
+from gradserve_server.engines.functions import PlainGraph
+from gradserve_server.engines.program import Executable, questions_spec, specs_of
 from tests.support import zoo
 from tests.support.eager import assert_close, gradcam, signed_map
 from tests.support.networks import enliven, image_model, noise, series_model
@@ -69,14 +73,14 @@ def test_the_cache_follows_the_weights_and_survives_damage(conversions):
         return len(conversions), result.fingerprint
 
     count, fingerprint = converted(model := series_model())
-    assert count == 1
+    assert count == 2  # The trunk and the head.
     assert converted(series_model()) == (0, fingerprint)
     for entry in cache.folder().iterdir():
         entry.write_bytes(entry.read_bytes()[:-1] + b"?")
-    assert converted(model) == (1, fingerprint)
+    assert converted(model) == (2, fingerprint)
     model.layers[-1].bias.assign_add([1e-3, 0, 0, 0])
     count, changed = converted(model)
-    assert (count, changed == fingerprint) == (1, False)
+    assert (count, changed == fingerprint) == (2, False)
 
 
 def test_an_unwritable_cache_costs_only_time(monkeypatch, tmp_path, models, caplog):
@@ -88,8 +92,8 @@ def test_an_unwritable_cache_costs_only_time(monkeypatch, tmp_path, models, capl
 
 def test_engines_that_fail_or_disagree_are_dropped(monkeypatch, conversions, models):
     def fast_and_wrong(program, plain, probe):
-        answers, cut = plain(probe, race.sample_questions(1), True)
-        return lambda *_: (answers, [np.asarray(one) * 1.01 for one in cut])
+        answers, cut = plain.executable.answer(probe, race.sample_questions(1)), plain.trunk(probe)
+        return Executable(lambda _: [np.asarray(one) * 1.01 for one in cut], lambda *_: answers)
 
     monkeypatch.setitem(race.ENGINES, "litert", fast_and_wrong)
     monkeypatch.setitem(race.ENGINES, "xla", lambda *_: 1 / 0)
@@ -108,7 +112,7 @@ def test_a_conversion_that_dies_costs_that_engine_and_only_this_once(monkeypatch
     assert not list(cache.folder().glob("*"))
 
 
-def test_xla_is_dropped_where_it_would_break_pooling_ties_otherwise():
+def test_xla_leaves_the_head_to_tensorflow_where_it_would_break_pooling_ties_otherwise():
     def gradient(flat):
         with tf.GradientTape() as tape:
             tape.watch(flat)
@@ -117,20 +121,46 @@ def test_xla_is_dropped_where_it_would_break_pooling_ties_otherwise():
 
     flat = tf.zeros((1, 2, 2, 2, 1))
     assert gradient(flat) != tf.function(gradient, jit_compile=True)(flat)
-    with pytest.raises(LoadError, match="breaks ties in 3-D max pooling"):
-        Explainer(zoo.volume(), engine="xla")
+    explainer = Explainer(model := zoo.volume(), engine="xla", deterministic=True)
+    assert executable(explainer).fused is None
+    check(explainer, model, zoo.CASES["volume"].sample)
+
+
+def engine_of(executable):
+    return "xla" if executable.fused else "litert" if isinstance(executable.trunk.__self__, litert.Model) else "graph"
 
 
 def test_the_fastest_engine_wins(monkeypatch, conversions, models):
-    for fastest, bias in (("Xla", 1), ("PlainGraph", 2)):
-        monkeypatch.setattr(race, "best_seconds", lambda one, _, name=fastest: 1 if type(one).__name__ == name else 2)
+    for fastest, bias in (("xla", 1), ("graph", 2)):
+        monkeypatch.setattr(race, "_seconds", lambda one, _, name=fastest: 1 if engine_of(one) == name else 2)
         race._winners.clear()
         (model := series_model()).layers[-1].bias.assign_add([bias] * 4)
-        assert type(executable(Explainer(model))).__name__ == fastest
+        assert Explainer(model).info.engine == fastest
+
+
+def test_retrained_models_share_what_xla_compiled_and_nothing_else():
+    def trained(seed):
+        """The statistics are constants in the graph, and the LSTM's weights are variables."""
+        scaling = layers.Normalization(mean=[seed, 0, 1], variance=[1, 2, 1 + seed])
+        steps = [scaling, zoo.conv("features", kind=layers.Conv1D), *zoo.classify(lambda: layers.LSTM(4))]
+        return enliven(zoo.stack((64, 3), *steps), None, seed)
+
+    old, new = trained(0), trained(1)
+    first = Explainer(old, engine="xla", deterministic=True)
+    count, graph = len(xla._compiled), weakref.ref(first._model.analysis.traced.graph)
+    weights = [weakref.ref(one) for one in graph().weights.values()]
+    second = Explainer(new, engine="xla", deterministic=True)
+    assert len(xla._compiled) == count
+    assert executable(second).fused
+    check(first, old, SERIES)
+    check(second, new, SERIES)
+    del first
+    gc.collect()
+    assert not any(reference() is not None for reference in [graph, *weights])
 
 
 def test_a_retrained_model_keeps_its_winner_without_a_race(monkeypatch, conversions):
-    monkeypatch.setattr(race, "best_seconds", lambda one, _: 1 if isinstance(one, litert.Whole) else 2)
+    monkeypatch.setattr(race, "_seconds", lambda one, _: 1 if engine_of(one) == "litert" else 2)
     Explainer(series_model())
     compiled = []
     monkeypatch.setitem(race.ENGINES, "xla", lambda *_: compiled.append("xla"))
@@ -169,7 +199,7 @@ def test_threads_may_share_an_explainer(models):
 
 
 def litert_ops(explainer):
-    return [op["op_name"] for op in executable(explainer)._model._interpreter._get_ops_details()]
+    return [op["op_name"] for op in executable(explainer).trunk.__self__._interpreter._get_ops_details()]
 
 
 @pytest.mark.parametrize(("size", "channels", "padding"), [((27, 30), 128, "same"), ((16, 16), 256, "valid")])
@@ -200,23 +230,33 @@ def test_skipping_unread_pixels_matches_eager(size):
 @pytest.mark.parametrize(
     ("head", "kind"),
     [
-        (lambda: [layers.MaxPooling2D((3, 2)), layers.Flatten(), layers.Dense(9, "relu6")], litert.Whole),
-        (lambda: [layers.AveragePooling2D((3, 4)), layers.Flatten(), layers.Dense(9, "sigmoid")], litert.Whole),
-        (lambda: [layers.Flatten(), layers.Dense(9, "relu"), layers.LayerNormalization()], litert.Whole),
-        (lambda: [layers.MaxPooling2D(3, strides=2), layers.Flatten()], litert.TrunkOnly),
+        (lambda: [layers.MaxPooling2D((3, 2)), layers.Flatten(), layers.Dense(9, "relu6")], litert.Model),
+        (lambda: [layers.AveragePooling2D((3, 4)), layers.Flatten(), layers.Dense(9, "sigmoid")], litert.Model),
+        (lambda: [layers.Flatten(), layers.Dense(9, "relu"), layers.LayerNormalization()], litert.Model),
+        (lambda: [layers.MaxPooling2D(3, strides=2), layers.Flatten()], PlainGraph),
     ],
 )
 def test_heads_run_in_litert_where_they_can(head, kind):
     model = enliven(zoo.stack(zoo.IMAGE, zoo.conv("features"), *head(), *zoo.classify(layers.Identity)), None)
     explainer = Explainer(model, engine="litert", deterministic=True)
-    assert isinstance(executable(explainer), kind)
+    assert isinstance(executable(explainer).head.__self__, kind)
     for sample in (noise(*zoo.IMAGE), np.ones(zoo.IMAGE, np.float32)):  # A flat image ties every pooling window.
         check(explainer, model, sample)
 
 
+def whole_function(explainer, sample):
+    (runner,) = explainer._model.runners.values()
+    count = len(xla._compiled)
+    function = xla.function(runner.program, xla.whole, [*specs_of([sample[None]]), questions_spec(1)])
+    assert len(xla._compiled) == count, "It is not the function that serves requests."
+    return function
+
+
 def test_xla_is_one_computation_with_resident_weights_and_small_results():
-    answers = executable(Explainer(image_model(), engine="xla", deterministic=True)).answers
-    program = answers.function.experimental_get_compiler_ir(noise(1, 20, 28, 3), np.zeros((1, 4), np.float32))("hlo")
+    function = whole_function(Explainer(image_model(), engine="xla", deterministic=True), noise(20, 28, 3))
+    assert function.concrete.function_def.attr["_XlaMustCompile"].b
+    given = [noise(1, 20, 28, 3), race.sample_questions(1), *function.resident]
+    program = tf.function(function.concrete, jit_compile=True).experimental_get_compiler_ir(*given)("hlo")
     arguments, results = re.search(r"entry_computation_layout=\{\((.*)\)->\((.*)\)\}", program).groups()
     assert {"f32[1,20,28,3]", "f32[3,3,3,6]", "f32[120,16]"} <= set(re.findall(r"f32\[.*?\]", arguments))
     assert re.findall(r"f32\[(.*?)\]", results) == ["1,7,11", "1,2", "1,5", "1,5"]
@@ -229,14 +269,15 @@ cpu = tf.config.list_physical_devices("CPU")[0]
 tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
 from gradserve_server import Explainer
 from gradserve_server.engines import race
-from tests.engines.test_engines import SERIES, check, executable, noise, series_model
+from tests.engines.test_engines import SERIES, check, series_model, whole_function
 
 race.is_accelerator = lambda device: device == "CPU:1"
 explainer = Explainer(series_model(), device="CPU:1")
 assert (explainer.info.device, explainer.info.engine, explainer.info.batch_sizes) == ("CPU:1", "xla", (1, 8, 64))
-weights = executable(explainer).answers.concrete.captured_inputs
+function = whole_function(explainer, SERIES)
+weights = function.resident
 assert weights and all(weight.backing_device.endswith("CPU:1") for weight in weights)
-assert executable(explainer).answers(SERIES[None], tf.zeros((1, 4)))[0].backing_device.endswith("CPU:1")
+assert function(SERIES[None], race.sample_questions(1))[0].backing_device.endswith("CPU:1")
 check(explainer, series_model(), SERIES)
 
 race.ENGINES["xla"] = lambda *_: 1 / 0

@@ -7,11 +7,10 @@ import tensorflow as tf
 
 import gradserve
 from tests.support import zoo
-from tests.support.eager import assert_close, gradcam, stretch
+from tests.support.eager import assert_close, by_method, gradcam, signed_map, stretch
 from tests.support.serving import serving
 
-# No shape to compile for; a loop that XLA cannot differentiate; pooling ties that it breaks otherwise.
-NOT_FOR_XLA = ("any_height_and_width", "keras_2_tokens_and_gru", "volume")
+NOT_FOR_XLA = ("any_height_and_width",)  # It has no shape to compile for.
 ENGINES = [None, *(pytest.param(name, marks=pytest.mark.sweep) for name in ("graph", "xla"))]
 
 
@@ -63,6 +62,9 @@ def test_the_map_matches_eager(client, built, name, eager_functions):
     assert_close(result.named_outputs[result.options.output], expected.outputs)
     for resized in client.explain_batch(name, [case.sample] * 3, **options):
         assert_close(resized.heatmap, stretch(raw / raw.max(), case.size))
+    for method in ("hirescam", "ablationcam"):  # One needs each gradient in its place, the other each channel.
+        signed, _ = signed_map(client.explain, name, case.sample, method=method, **case.options)
+        assert_close(signed, by_method(method, expected))
 
 
 def test_further_classes_read_the_same_skip_connection(client, built):

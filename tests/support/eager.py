@@ -53,19 +53,59 @@ def gradcam(model, sample, layer, *, final=None, target=None, score=None, view=N
         seen.append(result)
         return result
 
-    skipping = without_activation(find(model, final)) if final else replaced(model, "unchanged", True)
-    with tf.GradientTape(watch_accessed_variables=False) as tape, replaced(layer, "call", watched), skipping:
-        logits = pick(model(batch_of_one(sample), training=False))[0]
+    def skipping():
+        return without_activation(find(model, final)) if final else replaced(model, "unchanged", True)
+
+    with tf.GradientTape(watch_accessed_variables=False) as tape, replaced(layer, "call", watched), skipping():
+        logits = last = pick(model(batch_of_one(sample), training=False))[0]
         if score is None:
             logits = tf.reshape(logits, [-1])
             target = int(np.argmax(logits)) if target is None else target
         value = sign * (score(logits) if score else logits[target])
-    gradients = tape.gradient(value, seen, unconnected_gradients="zero")
+    gradients, seed = tape.gradient(value, [seen, last], unconnected_gradients="zero")
     view = view or (lambda calls: calls[0][0])
     activations, gradients = (view([np.asarray(one, np.float64) for one in part]) for part in (seen, gradients))
     signed = activations @ gradients.reshape(-1, gradients.shape[-1]).mean(axis=0)
     raw = np.maximum(signed, 0)
-    return SimpleNamespace(signed=signed, raw=raw, map=raw / (raw.max() or 1), target=target, outputs=outputs)
+
+    def score_without(channel):
+        """Runs the whole network again. Numbering the layer's values shows where `view` takes a channel from."""
+        starts = np.cumsum([0, *(np.size(one) for one in seen)])
+        numbers = [start + np.arange(np.size(one)).reshape(one.shape) for start, one in zip(starts, seen, strict=False)]
+        keeps = (~np.isin(one, view(numbers)[..., channel]) for one in numbers)
+
+        def zeroed(*args, **kwargs):
+            return call(*args, **kwargs) * next(keeps)
+
+        with replaced(layer, "call", zeroed), skipping():
+            return np.sum(np.float64(pick(model(batch_of_one(sample), training=False))[0]) * seed)
+
+    found = {"activations": activations, "gradients": gradients, "value": float(value), "score_without": score_without}
+    return SimpleNamespace(signed=signed, raw=raw, map=raw / (raw.max() or 1), target=target, outputs=outputs, **found)
+
+
+def by_method(method, found):
+    """The signed map of any method, in NumPy, from what `gradcam` found."""
+    a, g = (one.reshape(-1, one.shape[-1]) for one in (found.activations, found.gradients))
+    total = a.sum(axis=0)
+    match method:
+        case "gradcam":
+            flat = a @ g.mean(axis=0)
+        case "gradcam++":  # The paper's long form, with second and third derivatives.
+            alpha = np.divide(g**2, 2 * g**2 + total * g**3, out=np.zeros_like(g), where=g > 0)
+            flat = a @ (alpha * np.maximum(g, 0)).sum(axis=0)
+        case "xgradcam":
+            flat = a @ (g * np.divide(a, total, out=np.zeros_like(a), where=total != 0)).sum(axis=0)
+        case "hirescam":
+            flat = np.einsum("pc,pc->p", a, g)
+        case "layercam":
+            flat = np.einsum("pc,pc->p", a, np.maximum(g, 0))
+        case "ablationcam":
+            flat = a @ [(found.value - found.score_without(k)) / abs(found.value) for k in range(a.shape[1])]
+        case "eigencam":
+            left, sizes, _ = np.linalg.svd(a - a.mean(axis=0), full_matrices=False)
+            flat = left[:, 0] * sizes[0] * np.sign(np.corrcoef(left[:, 0], (a**2).sum(axis=1))[0, 1])
+    return flat.reshape(found.signed.shape)
 
 
 def stretch(values, size):

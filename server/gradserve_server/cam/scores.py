@@ -7,7 +7,9 @@ from typing import Literal, NamedTuple
 import tensorflow as tf
 
 Task = Literal["classification", "multilabel", "binary", "regression", "segmentation"]
-TOP_CLASS = -1
+TOP_CLASS = NO_CLASS = -1
+# Below this, the angle to a vector is mostly rounding, and a map of it would be noise.
+_SMALLEST_ANGLE = 1e-3
 
 
 class Question(NamedTuple):
@@ -17,6 +19,8 @@ class Question(NamedTuple):
     logit_weight: float
     output_weight: float
     normalize: bool
+    rival: int = NO_CLASS
+    """The class whose score is subtracted from the target's."""
 
 
 class Selection(NamedTuple):
@@ -26,6 +30,8 @@ class Selection(NamedTuple):
     """Higher for a better class: (batch, class)."""
     target: tf.Tensor
     score: tf.Tensor
+    weights: tf.Tensor
+    """What each class at each position adds to the number explained: (batch, position, class)."""
 
 
 @dataclass(frozen=True)
@@ -45,13 +51,21 @@ class Scoring:
         return self.units == 1 and self.task != "regression"
 
     @property
+    def is_vector(self) -> bool:
+        """Whether it can be compared with an embedding."""
+        return self.units > 1 and not self.dense
+
+    @property
     def classes(self) -> int:
         return 2 if self.two_sided else self.units
 
-    def select(self, logits: tf.Tensor, outputs: tf.Tensor, wanted: tf.Tensor, mask: tf.Tensor | None) -> Selection:
-        """`logits` and `outputs` are (batch, position, unit). `wanted` is a class or TOP_CLASS per sample.
+    def select(
+        self, logits: tf.Tensor, outputs: tf.Tensor, asked: Question, mask: tf.Tensor | None, vector: tf.Tensor | None
+    ) -> Selection:
+        """`logits` and `outputs` are (batch, position, unit). Each field of `asked` has a value per sample.
 
-        `mask` is (batch, position, 1), with negative values where a sample has none.
+        `mask` is (batch, position, 1), with negative values where a sample has none. `vector` is (batch, unit), of
+        length 1, or 0 where a sample has none.
         """
         margins = logits
         if self.two_sided or self.activation == "Sigmoid":
@@ -59,28 +73,62 @@ class Scoring:
         if self.two_sided:
             positive = tf.cast(margins >= 0, tf.float32)
             margins = tf.concat([1 - positive, positive], axis=2)
-            outputs = tf.concat([1 - outputs if self.activation else -outputs, outputs], axis=2)
+        outputs = self._by_class(outputs)
 
         if self.dense and self.task != "regression":
             members = self._members(margins)
             ranking = tf.reduce_sum(members, axis=1)
         else:
             members, ranking = None, tf.reduce_sum(margins, axis=1)
-        top = tf.cast(tf.argmax(ranking, axis=1, output_type=tf.int32), tf.float32)
-        target = tf.where(wanted < 0, top, wanted)
+        classes = tf.range(self.classes, dtype=tf.float32)
+        is_rival = tf.reshape(asked.rival, [-1, 1]) == classes
+        top = tf.argmax(tf.where(is_rival, tf.float32.min, ranking), axis=1, output_type=tf.int32)
+        target = tf.where(asked.target < 0, tf.cast(top, tf.float32), asked.target)
         # The positions and the class that count: (batch, position, class).
-        chosen = tf.cast(target[:, None, None] == tf.range(self.classes, dtype=tf.float32), tf.float32)
+        chosen = tf.cast(target[:, None, None] == classes, tf.float32)
+        against = tf.cast(is_rival, tf.float32)[:, None]
         if self.dense:
             region = tf.ones_like(outputs) if members is None else members
             chosen *= region if mask is None else tf.where(mask < 0, region, mask)
+            against *= tf.reduce_sum(chosen, axis=2, keepdims=True)
         score = tf.reduce_sum(chosen * outputs, axis=[1, 2])
         if self.dense:
             score /= tf.maximum(tf.reduce_sum(chosen, axis=[1, 2]), 1)
-        seed = chosen[:, :, 1:] - chosen[:, :, :1] if self.two_sided else chosen
-        return Selection(seed, ranking, target, score)
+        weights = chosen - against
+        seed = weights[:, :, 1:] - weights[:, :, :1] if self.two_sided else weights
+        if vector is not None and self.is_vector:
+            has_vector, (cosine, slope) = tf.reduce_any(vector != 0, axis=1), _cosine(outputs[:, 0], vector)
+            seed = tf.where(has_vector[:, None, None], slope[:, None], seed)
+            target, score = tf.where(has_vector, float(NO_CLASS), target), tf.where(has_vector, cosine, score)
+        return Selection(seed, ranking, target, score, weights)
+
+    def value(
+        self, logits: tf.Tensor, outputs: tf.Tensor, asked: Question, chosen: Selection, vector: tf.Tensor
+    ) -> tf.Tensor:
+        """The number that was `chosen` for one sample, read from each of a batch of altered predictions."""
+        of_logits = tf.reduce_sum(tf.math.multiply_no_nan(logits, chosen.seed), axis=[1, 2])
+        of_outputs = tf.reduce_sum(tf.math.multiply_no_nan(self._by_class(outputs), chosen.weights), axis=[1, 2])
+        if self.is_vector:
+            of_outputs = tf.where(chosen.target == NO_CLASS, _cosine(outputs[:, 0], vector)[0], of_outputs)
+        return asked.logit_weight * of_logits + asked.output_weight * of_outputs
+
+    def _by_class(self, outputs: tf.Tensor) -> tf.Tensor:
+        if not self.two_sided:
+            return outputs
+        return tf.concat([1 - outputs if self.activation else -outputs, outputs], axis=2)
 
     def _members(self, margins: tf.Tensor) -> tf.Tensor:
         """1 where a position is predicted as a class."""
         if self.activation == "Sigmoid" and not self.two_sided:
             return tf.cast(margins >= 0, tf.float32)
         return tf.one_hot(tf.argmax(margins, axis=2, output_type=tf.int32), self.classes)
+
+
+def _cosine(embedding: tf.Tensor, vector: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """The cosine to a vector of length 1, and its derivative by the embedding."""
+    length = tf.norm(embedding, axis=1, keepdims=True)
+    direction = tf.math.divide_no_nan(embedding, length)
+    cosine = tf.reduce_sum(direction * vector, axis=1, keepdims=True)
+    across = vector - cosine * direction
+    across = tf.where(tf.norm(across, axis=1, keepdims=True) < _SMALLEST_ANGLE, 0.0, across)
+    return cosine[:, 0], tf.math.divide_no_nan(across, length)

@@ -1,86 +1,109 @@
-"""The two engines that are `tf.function`s, and the head that every engine shares."""
+"""The plain graph: TensorFlow's own kernels."""
 
-from collections.abc import Callable
-from functools import cached_property
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from gradserve.results import Array
 from gradserve_server import metrics
-from gradserve_server.cam.scores import Question
-from gradserve_server.engines.program import Program, Shapes
+from gradserve_server.cam.methods import METHODS, rectify
+from gradserve_server.engines.program import VIEWS, Cut, Executable, Program, questions_spec, specs_of
+
+_NO_VECTOR = np.zeros((1, 1), np.float32)
 
 
 class Function:
-    """One concrete function on the program's device. Its signature is fixed, so it is never traced again."""
+    """One concrete function on a device, with any weights as its last arguments. It is never traced again."""
 
-    def __init__(
-        self, program: Program, body: Callable[..., Any], signature: list[tf.TensorSpec], *, xla: bool = False
-    ) -> None:
-        self._device = program.device
-        self.function = tf.function(body, input_signature=signature, autograph=False, jit_compile=xla)
-        with tf.device(self._device):
-            self.concrete = self.function.get_concrete_function()
-        metrics.COMPILATIONS.labels(program.model, "xla" if xla else "graph").inc()
+    def __init__(self, concrete: Any, device: str, weights: Sequence[tf.Tensor] = ()) -> None:
+        self.concrete, self._device = concrete, device
+        self.resident = [*weights, *concrete.captured_inputs]
+        # Calling `concrete` itself checks every argument in Python, which takes longer than a small model does.
+        self._call = concrete.inference_fn.call_flat
 
-    def __call__(self, *arguments: Any) -> Any:
+    def __call__(self, *arguments: Any) -> list[tf.Tensor]:
         with tf.device(self._device):
-            return self.concrete(*map(tf.convert_to_tensor, arguments))
+            return list(self._call(*map(tf.convert_to_tensor, arguments), *self.resident))
+
+
+def traced(body: Callable[..., Any], signature: Sequence[Any], device: str, *, xla: bool = False) -> Any:
+    with tf.device(device):
+        return tf.function(body, autograph=False, jit_compile=xla).get_concrete_function(*signature)
 
 
 class PlainGraph:
-    """TensorFlow's own kernels: the reference for the other engines, and the only one for any shape."""
+    """The reference for the other engines, and the only one for any shape, for masks and for vectors.
+
+    Each part is traced when it is first used.
+    """
 
     def __init__(self, program: Program) -> None:
-        self._program = program
+        self._program, self._halves = program, program.halves
+        self._no_mask = np.full([1] * program.mask.shape.rank, -1, np.float32)
 
-    @cached_property
-    def _whole(self) -> Function:
-        program = self._program
-        return Function(program, program.whole, program.signature([spec.shape for spec in program.inputs]))
+    @property
+    def executable(self) -> Executable:
+        return Executable(self.trunk, self.head)
 
-    @cached_property
+    def trunk(self, inputs: list[Array]) -> Cut:
+        return self._trunk(*inputs)
+
+    def head(
+        self, cut: Cut, questions: Array, views: bool, mask: Array | None = None, vector: Array | None = None
+    ) -> list[Any]:
+        return answers_on_host(self._head(questions, *self._or_blanks(mask, vector), *cut), views)
+
+    def ablated(self, cut: Cut, question: Array, mask: Array | None, vector: Array | None, dropped: Array) -> Array:
+        return self._ablated(question, *self._or_blanks(mask, vector), dropped, *cut)[0].numpy()
+
+    def _or_blanks(self, mask: Array | None, vector: Array | None) -> tuple[Array, Array]:
+        return self._no_mask if mask is None else mask, _NO_VECTOR if vector is None else vector
+
+    @functools.cached_property
+    def _trunk(self) -> Function:
+        return self._function(lambda *inputs: self._halves.trunk(inputs), self._program.inputs)
+
+    @functools.cached_property
     def _head(self) -> Function:
-        program = self._program
-        trunk = tf.function(lambda *inputs: program.trunk(inputs), autograph=False)
-        cut = [tf.TensorSpec(one.shape, one.dtype) for one in trunk.get_concrete_function(*program.inputs).outputs]
-        questions = tf.TensorSpec((program.inputs[0].shape[0], len(Question._fields)))
-        return Function(
-            program,
-            lambda *arguments: program.head(arguments[2:], arguments[0], arguments[1]),
-            [questions, program.mask, *cut],
+        return self._function(
+            lambda questions, mask, vector, *cut: self._halves.head(cut, questions, mask, vector),
+            [*self._asking(self._program.inputs[0].shape[0]), *self._cut_specs],
         )
 
-    def __call__(self, inputs: list[Array], questions: Array, keep_cut: bool) -> tuple[list[Array], list[Any]]:
-        answers, cut = self._whole(*inputs, questions)
-        return _to_host(answers), cut
+    @functools.cached_property
+    def _ablated(self) -> Function:
+        return self._function(
+            lambda question, mask, vector, dropped, *cut: self._halves.ablated(cut, question, mask, vector, dropped),
+            [*self._asking(1), tf.TensorSpec((None, None)), *self._cut_specs],
+        )
 
-    def head(self, cut: list[Any], questions: Array, mask: Array | None = None) -> list[Array]:
-        """Answers further questions from a cut that any engine made."""
-        mask_or_none = self._no_mask if mask is None else mask
-        return _to_host(self._head(questions, mask_or_none, *cut))
+    @property
+    def _cut_specs(self) -> list[tf.TensorSpec]:
+        return specs_of(self._trunk.concrete.outputs)
 
-    @cached_property
-    def _no_mask(self) -> tf.Tensor:
-        return tf.fill([1] * self._program.mask.shape.rank, -1.0)
+    def _asking(self, batch: int | None) -> list[tf.TensorSpec]:
+        return [questions_spec(batch), self._program.mask, tf.TensorSpec((None, None))]
 
-
-class Xla:
-    """Trunk, head and map as one XLA computation, whose only results are the answers."""
-
-    def __init__(self, program: Program, shapes: Shapes) -> None:
-        signature = program.signature(shapes)
-        self.answers = Function(program, lambda *arguments: program.whole(*arguments)[0], signature, xla=True)
-        operations = self.answers.concrete.graph.get_operations()
-        if program.device.startswith("CPU") and any(op.type == "MaxPool3DGrad" for op in operations):
-            raise NotImplementedError("it breaks ties in 3-D max pooling otherwise than TensorFlow's CPU kernel")
-        self._with_cut = Function(program, program.whole, signature, xla=True)
-
-    def __call__(self, inputs: list[Array], questions: Array, keep_cut: bool) -> tuple[list[Array], list[Any]]:
-        answers, cut = self._with_cut(*inputs, questions) if keep_cut else (self.answers(*inputs, questions), [])
-        return _to_host(answers), cut
+    def _function(self, body: Callable[..., Any], signature: list[tf.TensorSpec]) -> Function:
+        function = Function(traced(body, signature, self._program.device), self._program.device)
+        metrics.COMPILATIONS.labels(self._program.model, "graph").inc()
+        return function
 
 
-def _to_host(tensors: list[tf.Tensor]) -> list[Array]:
-    return [tensor.numpy() for tensor in tensors]
+def answers_on_host(results: list[tf.Tensor], views: bool) -> list[Any]:
+    """The views stay on the device."""
+    return [tensor.numpy() for tensor in results[:-VIEWS]] + (results[-VIEWS:] if views else [])
+
+
+@functools.cache
+def method_function(method: str, device: str) -> Function:
+    """From two views and each sample's `normalize` to flat maps. It knows no model, so all of them share it."""
+
+    def maps(activations: tf.Tensor, gradients: tf.Tensor, normalize: tf.Tensor) -> tf.Tensor:
+        return rectify(METHODS[method](activations, gradients), normalize[:, None])
+
+    view = tf.TensorSpec((None, None, None))
+    return Function(traced(maps, [view, view, tf.TensorSpec([None])], device), device)

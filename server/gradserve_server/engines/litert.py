@@ -1,11 +1,11 @@
-"""The LiteRT engine: the whole program where that converts, else its trunk and then TensorFlow's head."""
+"""The LiteRT engine: the trunk, and the head too where that converts and agrees with TensorFlow's."""
 
 import contextlib
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import loky
-import numpy as np
 import tensorflow as tf
 from ai_edge_litert.interpreter import Interpreter
 
@@ -14,61 +14,56 @@ from gradserve_server import metrics
 from gradserve_server.engines import cache
 from gradserve_server.engines.conversion import Unconvertible, convert
 from gradserve_server.engines.functions import PlainGraph
-from gradserve_server.engines.program import Executable, Program, best_seconds, difference, sample_questions
+from gradserve_server.engines.program import (
+    VIEWS,
+    Cut,
+    Executable,
+    Program,
+    best_seconds,
+    heads_agree,
+    questions_spec,
+    sample_questions,
+    specs_of,
+)
 from gradserve_server.flattening import flatten
 
-_HEAD_TOLERANCE = 5e-5
 _WORTH_THREADS_SECONDS = 0.002
 _REFUSED = b"refused:"
 
 
-class _Model:
-    """An interpreter, with its tensors' indices looked up once."""
+class Model:
+    """An interpreter, with its tensors' indices looked up once. It serves one caller at a time."""
 
     def __init__(self, content: bytes, threads: int) -> None:
         self._interpreter = Interpreter(model_content=content, num_threads=threads)
         self._interpreter.allocate_tensors()
         self._inputs = [details["index"] for details in self._interpreter.get_input_details()]
-        self.outputs = [details["index"] for details in self._interpreter.get_output_details()]
+        self._outputs = [details["index"] for details in self._interpreter.get_output_details()]
+        self._lock = threading.Lock()
 
-    def run(self, arguments: list[Array], outputs: list[int]) -> list[Array]:
-        for index, argument in zip(self._inputs, arguments, strict=True):
-            self._interpreter.set_tensor(index, argument)
-        self._interpreter.invoke()
-        return [self._interpreter.get_tensor(index) for index in outputs]
+    def run(self, arguments: Sequence[Array], skipped_outputs: int = 0) -> list[Array]:
+        with self._lock:
+            for index, argument in zip(self._inputs, arguments, strict=True):
+                self._interpreter.set_tensor(index, argument)
+            self._interpreter.invoke()
+            return [self._interpreter.get_tensor(index) for index in self._outputs[: -skipped_outputs or None]]
 
-
-class Whole:
-    def __init__(self, model: _Model, answer_count: int) -> None:
-        self._model = model
-        self._answer_count = answer_count
-
-    def __call__(self, inputs: list[Array], questions: Array, keep_cut: bool) -> tuple[list[Array], list[Any]]:
-        outputs = self._model.outputs if keep_cut else self._model.outputs[: self._answer_count]
-        results = self._model.run([*inputs, questions], outputs)
-        return results[: self._answer_count], results[self._answer_count :]
-
-
-class TrunkOnly:
-    def __init__(self, model: _Model, plain: PlainGraph) -> None:
-        self._model = model
-        self._plain = plain
-
-    def __call__(self, inputs: list[Array], questions: Array, keep_cut: bool) -> tuple[list[Array], list[Any]]:
-        cut = self._model.run(inputs, self._model.outputs)
-        return self._plain.head(cut, questions), cut
+    def head(self, cut: Cut, questions: Array, views: bool) -> list[Any]:
+        return self.run([*cut, questions], 0 if views else VIEWS)
 
 
 def build(program: Program, plain: PlainGraph, probe: list[Array]) -> Executable:
     """Builds for the shapes of `probe`, batch axis included."""
-    signature = program.signature([array.shape for array in probe])
+    halves, batch = program.halves, len(probe[0])
+    trunk = _fastest(_converted(program, "trunk", lambda *inputs: halves.trunk(inputs), specs_of(probe)), probe)
+    cut = trunk.run(probe)
     with contextlib.suppress(Unconvertible, RuntimeError, ValueError):
-        content = _converted(program, "whole", lambda *inputs: tf.nest.flatten(program.whole(*inputs)), signature)
-        whole = _fastest(lambda threads: Whole(_Model(content, threads), program.answer_count), probe)
-        if _head_agrees(whole, plain, probe):
-            return whole
-    content = _converted(program, "trunk", lambda *inputs: program.trunk(inputs), signature[:-1])
-    return _fastest(lambda threads: TrunkOnly(_Model(content, threads), plain), probe)
+        signature = [*specs_of(cut), questions_spec(batch)]
+        content = _converted(program, "head", lambda *inputs: halves.head(inputs[:-1], inputs[-1]), signature)
+        head = _fastest(content, [*cut, sample_questions(batch)])
+        if heads_agree(head.head, plain.head, cut, batch):
+            return Executable(trunk.run, head.head)
+    return Executable(trunk.run, plain.head)
 
 
 def _converted(program: Program, part: str, body: Callable[..., Any], signature: list[tf.TensorSpec]) -> bytes:
@@ -86,21 +81,10 @@ def _converted(program: Program, part: str, body: Callable[..., Any], signature:
     return content
 
 
-def _fastest(with_threads: Callable[[int], Executable], probe: list[Array]) -> Executable:
-    parallel = with_threads(loky.cpu_count())
-    if (seconds := best_seconds(parallel, probe)) > _WORTH_THREADS_SECONDS:
+def _fastest(content: bytes, arguments: list[Array]) -> Model:
+    parallel = Model(content, loky.cpu_count())
+    if (seconds := best_seconds(lambda: parallel.run(arguments))) > _WORTH_THREADS_SECONDS:
         return parallel
     # In a server the other cores are busy with the transport, so threads must win clearly.
-    serial = with_threads(1)
-    return serial if best_seconds(serial, probe) < 1.5 * seconds + 0.0001 else parallel
-
-
-def _head_agrees(whole: Executable, plain: PlainGraph, probe: list[Array]) -> bool:
-    """Gives both heads the same activations, and both signs, since one sign's map may be blank."""
-    maps, expected = [], []
-    for sign in (1, -1):
-        questions = sample_questions(len(probe[0]), sign)
-        answers, cut = whole(probe, questions, True)
-        maps.append(answers[0])
-        expected.append(plain.head(cut, questions)[0])
-    return difference([np.stack(maps)], [np.stack(expected)]) <= _HEAD_TOLERANCE
+    serial = Model(content, 1)
+    return serial if best_seconds(lambda: serial.run(arguments)) < 1.5 * seconds + 0.0001 else parallel

@@ -11,60 +11,99 @@ import tensorflow as tf
 from gradserve.results import Array
 from gradserve_server.cam.scores import Question
 
-Shapes = Sequence[Sequence[int | None]]
+Cut = Sequence[Any]
+"""The layer's activations, and whatever else the head reads: arrays, or tensors on the device."""
+Head = Callable[[Cut, Array, bool], list[Any]]
+"""From a cut and questions to the answers and then, if asked, the two views."""
+VIEWS = 2
 _TIMING_SECONDS = 0.15
 _TIMING_RUNS = range(3, 100)
+_HEAD_TOLERANCE = 5e-5
+
+
+class Halves(Protocol):
+    """A model cut at one layer, as functions that add ops to whatever is being traced."""
+
+    def trunk(self, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        """From the inputs to the cut."""
+
+    def head(
+        self, cut: Cut, questions: tf.Tensor, mask: tf.Tensor | None = None, vector: tf.Tensor | None = None
+    ) -> list[tf.Tensor]:
+        """The answers, which are Grad-CAM's maps, (target, score), the ranking and every output. Then the views,
+        which are the activations and their gradients as (batch, position, channel)."""
+
+    def ablated(
+        self, cut: Cut, question: tf.Tensor, mask: tf.Tensor, vector: tf.Tensor, dropped: tf.Tensor
+    ) -> tf.Tensor:
+        """One sample's score once for each row of `dropped`, which is 1 at the channels to zero."""
+
+    @property
+    def weights(self) -> list[Any]:
+        """All that differs between two trainings of one architecture."""
+
+    def with_weights(self, weights: Sequence[Any]) -> "Halves": ...
 
 
 @dataclass(frozen=True)
 class Program:
-    """A model cut at one layer, as two functions that add ops to whatever is being traced."""
-
     model: str
     key: str
     """Differs between any two programs that could give different answers."""
     structure: str
-    """As `key`, but the same for two trainings of one architecture."""
+    """The same for programs that differ only in their weights."""
     device: str
     inputs: list[tf.TensorSpec]
     mask: tf.TensorSpec
-    answer_count: int
-    trunk: Callable[[Sequence[tf.Tensor]], list[tf.Tensor]]
-    """From the inputs to the cut: the layer's activations, and whatever else the head reads."""
-    head: Callable[[Sequence[tf.Tensor], tf.Tensor, tf.Tensor | None], list[tf.Tensor]]
-    """From the cut, questions and a mask to the answers: maps, (target, score), ranking, every output."""
-
-    def signature(self, shapes: Shapes) -> list[tf.TensorSpec]:
-        """The inputs at these shapes, batch axis included, and then the questions."""
-        inputs = [tf.TensorSpec(shape, spec.dtype) for spec, shape in zip(self.inputs, shapes, strict=True)]
-        return [*inputs, tf.TensorSpec((shapes[0][0], len(Question._fields)))]
-
-    def whole(self, *arguments: tf.Tensor) -> tuple[list[tf.Tensor], list[tf.Tensor]]:
-        """From the signature's tensors to the answers and the cut."""
-        cut = self.trunk(arguments[:-1])
-        return self.head(cut, arguments[-1], None), cut
+    channels: int
+    head_growth: float
+    """How many values the head computes for each value of the cut."""
+    halves: Halves
 
 
-class Executable(Protocol):
-    """A program built for one engine. It serves one caller at a time."""
+@dataclass(frozen=True)
+class Executable:
+    """A program built for one engine. Threads may share it."""
 
-    def __call__(self, inputs: list[Array], questions: Array, keep_cut: bool) -> tuple[list[Array], list[Any]]:
-        """Returns the answers and, if asked, the cut."""
+    trunk: Callable[[list[Array]], Cut]
+    head: Head
+    fused: Callable[[list[Array], Array], list[Array]] | None = None
+    """Both at once, where that is faster."""
+
+    def answer(self, inputs: list[Array], questions: Array) -> list[Array]:
+        return self.fused(inputs, questions) if self.fused else self.head(self.trunk(inputs), questions, False)
+
+
+def questions_spec(batch: int | None) -> tf.TensorSpec:
+    return tf.TensorSpec((batch, len(Question._fields)))
+
+
+def specs_of(tensors: Sequence[Any]) -> list[tf.TensorSpec]:
+    return [tf.TensorSpec(one.shape, one.dtype) for one in tensors]
 
 
 def sample_questions(count: int, sign: float = 1) -> Array:
     return np.tile(np.array(Question(0, sign, 0, False), np.float32), (count, 1))
 
 
-def best_seconds(executable: Executable, inputs: list[Array]) -> float:
+def best_seconds(run: Callable[[], object]) -> float:
     """The shortest of several runs, since other work on the machine only ever adds time."""
-    questions = sample_questions(len(inputs[0]))
     times: list[float] = []
     while len(times) < _TIMING_RUNS.start or (sum(times) < _TIMING_SECONDS and len(times) < _TIMING_RUNS.stop):
         start = time.perf_counter()
-        executable(inputs, questions, False)
+        run()
         times.append(time.perf_counter() - start)
     return min(times)
+
+
+def heads_agree(one: Head, other: Head, cut: Cut, batch: int) -> bool:
+    """Compares maps and gradients from the same activations, for both signs, since one sign's map may be blank."""
+
+    def findings(head: Head) -> list[Array]:
+        positive, negative = (head(cut, sample_questions(batch, sign), True) for sign in (1, -1))
+        return [np.stack([positive[0], negative[0]]), positive[-1]]
+
+    return difference(findings(one), findings(other)) <= _HEAD_TOLERANCE
 
 
 def difference(actual: Sequence[Any], expected: Sequence[Any]) -> float:

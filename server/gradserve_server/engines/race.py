@@ -10,15 +10,15 @@ import loky
 import numpy as np
 
 from gradserve.results import Array
-from gradserve_server.engines import cache, litert
+from gradserve_server.engines import cache, litert, xla
 from gradserve_server.engines.conversion import Unconvertible
-from gradserve_server.engines.functions import PlainGraph, Xla
+from gradserve_server.engines.functions import PlainGraph
 from gradserve_server.engines.program import Executable, Program, best_seconds, difference, sample_questions
 from gradserve_server.errors import LoadError, cause
 
 ENGINES: dict[str, Callable[[Program, PlainGraph, list[Array]], Executable]] = {
-    "graph": lambda program, plain, probe: plain,
-    "xla": lambda program, plain, probe: Xla(program, [array.shape for array in probe]),
+    "graph": lambda program, plain, probe: plain.executable,
+    "xla": xla.build,
     "litert": litert.build,
 }
 # Rounding alone moves an untrained deep network's activations by 2e-4 of their maximum.
@@ -38,7 +38,7 @@ Probe = Callable[[int], list[Array]]
 """Makes a batch of that many plausible samples."""
 
 # A retrained model keeps its architecture's winner, if that still agrees with the plain graph. A race beside live
-# traffic would be unfair, and TensorFlow never frees what XLA has compiled.
+# traffic would be unfair.
 _winners: dict[tuple[str, str], str] = {}
 
 log = logging.getLogger(__name__)
@@ -77,8 +77,7 @@ def engines_for(device: str) -> list[str]:
 
 def choose(program: Program, plain: PlainGraph, probe: Probe, *, pinned: str | None, batching: bool) -> Choice:
     engine, executable = _winner(program, plain, probe(1), pinned)
-    executable(probe(1), sample_questions(1), True)
-    choice = Choice(engine, {1: executable}, {1: best_seconds(executable, probe(1)) + RUN_OVERHEAD_SECONDS})
+    choice = Choice(engine, {1: executable}, {1: _seconds(executable, probe(1)) + RUN_OVERHEAD_SECONDS})
     on_cpu = not is_accelerator(program.device)
     for size in (_CPU_BATCH_SIZES if on_cpu else _GPU_BATCH_SIZES) if batching else ():
         if on_cpu and max(choice.seconds.values()) > _WORTH_BATCHING_SECONDS:
@@ -89,7 +88,7 @@ def choose(program: Program, plain: PlainGraph, probe: Probe, *, pinned: str | N
 
 
 def run_trials(program: Program, plain: PlainGraph, probe: list[Array], engines: list[str]) -> list[Trial]:
-    expected = _comparable(plain, probe)
+    expected = _comparable(plain.executable, probe)
     trials = []
     for engine in engines:
         try:
@@ -98,7 +97,7 @@ def run_trials(program: Program, plain: PlainGraph, probe: list[Array], engines:
             if error > _TOLERANCE:
                 trials.append(Trial(engine, difference=error, failure="it disagrees with the plain graph"))
             else:
-                trials.append(Trial(engine, executable, best_seconds(executable, probe), error))
+                trials.append(Trial(engine, executable, _seconds(executable, probe), error))
         except Exception as error:  # Whatever stops an engine costs that engine alone.
             passing = engine == "litert" and not isinstance(error, Unconvertible)
             trials.append(Trial(engine, failure=cause(error), may_succeed_later=passing))
@@ -143,7 +142,7 @@ def _rematched(trials: list[Trial], probe: list[Array]) -> list[Trial]:
             break
         for trial in (timed["litert"], leader):
             assert trial.executable
-            timed[trial.engine] = replace(trial, seconds=min(trial.seconds, best_seconds(trial.executable, probe)))
+            timed[trial.engine] = replace(trial, seconds=min(trial.seconds, _seconds(trial.executable, probe)))
     return [timed.get(trial.engine, trial) for trial in trials]
 
 
@@ -152,17 +151,17 @@ def _add_batch_size(choice: Choice, program: Program, plain: PlainGraph, probe: 
     size = len(probe[0])
     try:
         executable = ENGINES[choice.engine](program, plain, probe)
-        together = [executable(probe, sample_questions(size, sign), sign > 0)[0] for sign in (1, -1)]
+        together = [executable.answer(probe, sample_questions(size, sign)) for sign in (1, -1)]
     except Exception as error:
         log.info("Model %r does not run at batch size %d: %s", program.model, size, cause(error))
         return False
     for row in (0, size - 1):
         sample = [array[row : row + 1] for array in probe]
-        alone = [choice.executables[1](sample, sample_questions(1, sign), False)[0] for sign in (1, -1)]
+        alone = [choice.executables[1].answer(sample, sample_questions(1, sign)) for sign in (1, -1)]
         batched = [np.stack([one[row : row + 1] for one in pair]) for pair in zip(*together, strict=True)]
         if difference(batched, [np.stack(pair) for pair in zip(*alone, strict=True)]) > 5e-5:
             return False
-    seconds = best_seconds(executable, probe) + RUN_OVERHEAD_SECONDS
+    seconds = _seconds(executable, probe) + RUN_OVERHEAD_SECONDS
     largest = max(choice.seconds)
     if seconds / size * _MIN_BATCH_GAIN > choice.seconds[largest] / largest:
         return False
@@ -172,8 +171,12 @@ def _add_batch_size(choice: Choice, program: Program, plain: PlainGraph, probe: 
 
 def _comparable(executable: Executable, probe: list[Array]) -> list[Array]:
     """The cut and the outputs. Maps are left out: behind a deep head, rounding flips ReLUs and moves them."""
-    answers, cut = executable(probe, sample_questions(1), True)
-    return [*cut, *answers[3:]]
+    return [*executable.trunk(probe), *executable.answer(probe, sample_questions(1))[3:]]
+
+
+def _seconds(executable: Executable, probe: list[Array]) -> float:
+    questions = sample_questions(len(probe[0]))
+    return best_seconds(lambda: executable.answer(probe, questions))
 
 
 def _machine() -> tuple[object, ...]:

@@ -1,6 +1,7 @@
 """Keeps one program resident, and runs samples through it in batches of the sizes that were warmed."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -8,26 +9,49 @@ import numpy as np
 
 from gradserve.results import Array
 from gradserve_server import metrics
+from gradserve_server.cam.methods import ABLATION, DEFAULT_METHOD, METHODS
 from gradserve_server.cam.scores import Question
 from gradserve_server.engines import race
-from gradserve_server.engines.functions import PlainGraph
-from gradserve_server.engines.program import Program, sample_questions
+from gradserve_server.engines.ablation import Ablation
+from gradserve_server.engines.functions import PlainGraph, method_function
+from gradserve_server.engines.program import VIEWS, Cut, Executable, Program, sample_questions
 
 SampleShapes = tuple[tuple[int, ...], ...]
+GoOn = Callable[[], None]
+"""Called between runs. It raises if nobody wants the answer any more."""
+_NORMALIZE = Question._fields.index("normalize")
 
 
-@dataclass(frozen=True, slots=True)
-class Work:
+@dataclass(frozen=True, eq=False)
+class Ask:
+    """What is asked of each sample of a request."""
+
+    question: Question
+    method: str = DEFAULT_METHOD
+    count: int = 1
+    """The number of maps."""
+    targets: tuple[int, ...] = ()
+    """The class of each map. Without them, the maps after the first are of the next best classes."""
+    mask: Array | None = None
+    vector: Array | None = None
+
+    @functools.cached_property
+    def is_simple(self) -> bool:
+        """Whether one run of an engine answers it."""
+        return self.count == 1 and self.method == DEFAULT_METHOD and self.mask is None and self.vector is None
+
+    @functools.cached_property
+    def kind(self) -> tuple[object, ...]:
+        """Samples of one kind and shape can share a batch."""
+        return self.method, None if self.mask is None else self.mask.shape, self.vector is None
+
+
+class Work(NamedTuple):
     """One sample, ready for the model."""
 
     inputs: list[Array]
-    question: Question
-    top_k: int = 1
-    mask: Array | None = None
-
-    @property
-    def shapes(self) -> SampleShapes:
-        return tuple(array.shape for array in self.inputs)
+    shapes: SampleShapes
+    ask: Ask
 
 
 class RawMap(NamedTuple):
@@ -43,78 +67,110 @@ class Answer(NamedTuple):
 
 
 class Runner:
-    """Serves one caller at a time."""
+    """`probe` makes samples of any one shape that the model takes. Threads may share a runner."""
 
-    def __init__(self, program: Program) -> None:
-        self.program = program
+    def __init__(self, program: Program, probe: race.Probe) -> None:
+        self.program, self._probe = program, probe
         self.plain = PlainGraph(program)
         self.choices: dict[SampleShapes, race.Choice] = {}
-        self._any_shape = race.Choice("graph", {1: self.plain}, {1: np.inf})
+        self._any_shape = race.Choice("graph", {1: self.plain.executable}, {1: np.inf})
+        self._ablation = Ablation(program, self.plain, lambda: self._trial_cut)
         self._batch_sizes = metrics.BATCH_SIZE.labels(program.model)
 
-    def warm(self, probe: race.Probe, *, pinned: str | None, batching: bool) -> None:
-        """Races the engines at the probe's shapes, and runs all that a request could need there."""
+    def compile(self, probe: race.Probe, *, pinned: str | None, batching: bool) -> None:
+        """Races the engines at the probe's shapes."""
         choice = race.choose(self.program, self.plain, probe, pinned=pinned, batching=batching)
         self.choices[tuple(array.shape[1:] for array in probe(1))] = choice
-        self._warm(choice, probe)
 
-    def warm_any_shape(self, probe: race.Probe) -> None:
-        self._warm(self._any_shape, probe)
+    def warm(self, *, any_shape: bool) -> None:
+        """Runs all else that a request could need."""
+        if any_shape:
+            self.plain.trunk(self._probe(1))
+        self.plain.head(self._trial_cut, sample_questions(1), False)
+        _ = self._ablation.runs_in_batches
+        del self._trial_cut
+        _warm_methods(self.program.device)
 
     def choice_for(self, shapes: SampleShapes) -> race.Choice:
         return self.choices.get(shapes, self._any_shape)
 
-    def run(self, works: Sequence[Work]) -> list[Answer]:
-        """`works` have the same shapes."""
+    def run(self, works: Sequence[Work], go_on: GoOn) -> list[Answer]:
+        """`works` have the same shapes, and ask for the same kind of thing."""
         choice = self.choice_for(works[0].shapes)
         answers: list[Answer] = []
         while waiting := len(works) - len(answers):
-            size = choice.batch_size_for(waiting)
-            answers += self._run_batch(choice, size, works[len(answers) : len(answers) + size])
+            size = 1 if waiting == 1 or works[0].ask.method == ABLATION else choice.batch_size_for(waiting)
+            batch = works[len(answers) : len(answers) + size]
+            answers += self._run_batch(choice.executables[size], size, batch, go_on)
         return answers
 
-    def _warm(self, choice: race.Choice, probe: race.Probe) -> None:
-        _, cut = choice.executables[1](probe(1), sample_questions(1), True)
-        self.plain.head(cut, sample_questions(1))
+    @functools.cached_property
+    def _trial_cut(self) -> Cut:
+        inputs = self._probe(1)
+        return self.choice_for(tuple(array.shape[1:] for array in inputs)).executables[1].trunk(inputs)
 
-    def _run_batch(self, choice: race.Choice, size: int, works: Sequence[Work]) -> list[Answer]:
+    def _run_batch(self, executable: Executable, size: int, works: Sequence[Work], go_on: GoOn) -> list[Answer]:
         self._batch_sizes.observe(len(works))
         padded = [*works, *[works[0]] * (size - len(works))]
-        inputs = [_stack(column) for column in zip(*(work.inputs for work in padded), strict=True)]
-        questions = np.array([work.question for work in padded], np.float32)
-        rounds = max(work.top_k for work in works)
-        mask = _masks(padded)
+        inputs = [_stack(column) for column in zip(*[work.inputs for work in padded], strict=True)]
+        asks = [work.ask for work in padded]
+        questions = np.array([ask.question for ask in asks], np.float32)
+        if all(ask.is_simple for ask in asks):
+            return _answers(executable.answer(inputs, questions), len(works))
 
-        results, cut = choice.executables[size](inputs, questions, rounds > 1 or mask is not None)
-        if mask is not None:
-            results = self.plain.head(cut, questions, mask)
-        maps, summaries, rankings, *outputs = results
-        answers = [
-            Answer([_raw_map(maps, summaries, row)], rankings[row], [output[row] for output in outputs])
-            for row in range(len(works))
-        ]
-        if rounds > 1:
-            best_first = np.argsort(-rankings, axis=1, kind="stable")
-            for rank in range(1, rounds):
-                questions[:, 0] = best_first[:, rank]
-                maps, summaries, *_ = self.plain.head(cut, questions, mask)
-                for row, work in enumerate(works):
-                    if rank < work.top_k:
-                        answers[row].maps.append(_raw_map(maps, summaries, row))
+        ask_head = functools.partial(self._ask_head, executable, executable.trunk(inputs), asks, go_on)
+        answers = _answers(ask_head(questions), len(works))
+        wanted = [ask.targets or _best_first(answer, ask) for answer, ask in zip(answers, asks, strict=False)]
+        for turn in range(1, max(map(len, wanted))):
+            go_on()
+            rows = [row for row, targets in enumerate(wanted) if turn < len(targets)]
+            questions[rows, 0] = [wanted[row][turn] for row in rows]
+            further = _answers(ask_head(questions), len(works))
+            for row in rows:
+                answers[row].maps.extend(further[row].maps)
         return answers
 
+    def _ask_head(
+        self, executable: Executable, cut: Cut, asks: list[Ask], go_on: GoOn, questions: Array
+    ) -> list[Array]:
+        method = asks[0].method
+        mask = None if asks[0].mask is None else _stack([ask.mask for ask in asks if ask.mask is not None])
+        vector = None if asks[0].vector is None else _stack([ask.vector for ask in asks if ask.vector is not None])
+        if mask is None and vector is None:
+            results = executable.head(cut, questions, method != DEFAULT_METHOD)
+        else:
+            results = self.plain.head(cut, questions, method != DEFAULT_METHOD, mask, vector)
+        if method == DEFAULT_METHOD:
+            return results
+        activations, evidence = results[-VIEWS:]
+        if method == ABLATION:
+            questions = np.column_stack([results[1][:, 0], questions[:, 1:]])  # A near tie must not change the class.
+            evidence = self._ablation.scores(cut, questions, mask, vector, go_on)[None, None]
+        (maps,) = method_function(method, self.program.device)(activations, evidence, questions[:, _NORMALIZE])
+        return [maps.numpy().reshape(results[0].shape), *results[1:-VIEWS]]
 
-def _raw_map(maps: Array, summaries: Array, row: int) -> RawMap:
-    target, score = summaries[row].tolist()
-    return RawMap(maps[row], int(target), score)
+
+def _answers(results: list[Array], count: int) -> list[Answer]:
+    maps, summaries, rankings, *outputs = results
+    return [
+        Answer([RawMap(maps[row], int(target), score)], rankings[row], [output[row] for output in outputs])
+        for row, (target, score) in enumerate(summaries[:count].tolist())
+    ]
+
+
+def _best_first(answer: Answer, ask: Ask) -> Sequence[int]:
+    if ask.count == 1:
+        return [answer.maps[0].target]
+    order = np.argsort(-answer.ranking, kind="stable")
+    return order[order != ask.question.rival][: ask.count].tolist()
 
 
 def _stack(arrays: Sequence[Array]) -> Array:
     return arrays[0][None] if len(arrays) == 1 else np.stack(arrays)
 
 
-def _masks(works: Sequence[Work]) -> Array | None:
-    masks = [work.mask for work in works if work.mask is not None]
-    if not masks:
-        return None
-    return np.stack([np.full_like(masks[0], -1) if work.mask is None else work.mask for work in works])
+@functools.cache
+def _warm_methods(device: str) -> None:
+    view = np.ones((1, 1, 1), np.float32)
+    for method in METHODS.keys() - {DEFAULT_METHOD}:
+        method_function(method, device)(view, np.tile(view, 1 + (method == ABLATION)), view[0, 0])

@@ -1,12 +1,17 @@
 """Cuts the graph at a layer, and joins the head to the maths."""
 
+import copy
+import dataclasses
+import math
 from collections.abc import Sequence
+from typing import Any
 
 import tensorflow as tf
 
 from gradserve import InvalidArgument
 from gradserve_server.cam.methods import gradcam, rectify
-from gradserve_server.engines.program import Program
+from gradserve_server.cam.scores import Question, Selection
+from gradserve_server.engines.program import Cut, Program
 from gradserve_server.errors import cause
 from gradserve_server.flattening import CUSTOM_GRADIENT
 from gradserve_server.graph import Graph, producer
@@ -17,20 +22,22 @@ from gradserve_server.ops import Node, shape_of
 
 
 def cut(model: str, analysis: Analysis, output: Output, layer: Layer, device: str) -> Program:
+    assert layer.grid
     graph = analysis.traced.graph
     halves = _Halves(model, analysis, output, layer)
     batch = 1 if analysis.seen.batch == 1 else None
-    where = (layer.name, layer.grid, graph.outputs.index(output.tensor), output.scoring)
+    tensors = (graph.inputs, graph.outputs, halves.cut, layer.tensors, [output.tensor])
+    where = ([graph.places(some) for some in tensors], layer.grid, output.class_axis, output.scoring)
     return Program(
         model=model,
         key=repr((graph.digest, where)),
-        structure=repr((graph.structure_digest, where)),
+        structure=repr((graph.with_constants_as_weights.structure_digest, where)),
         device=device,
         inputs=[tf.TensorSpec([batch, *spec.shape[1:]], spec.dtype) for spec in analysis.traced.inputs.values()],
         mask=tf.TensorSpec([None] * (1 + len(mask_shape(output.shape, output)))),
-        answer_count=3 + len(graph.outputs),
-        trunk=halves.trunk,
-        head=halves.head,
+        channels=layer.grid.channels,
+        head_growth=_head_growth(analysis, layer, halves.cut),
+        halves=halves,
     )
 
 
@@ -48,23 +55,28 @@ class _Halves:
         for name in downstream & graph.ancestors([output.tensor]):
             if CUSTOM_GRADIENT in (node := graph.nodes[name]).attr and not _is_swish(graph, node):
                 raise InvalidArgument(f"{self._refusal}: a tf.custom_gradient comes after it. Choose a later layer.")
-        self._cut = [*layer.tensors, *_side_inputs(analysis, layer, downstream)]
+        self.cut = [*layer.tensors, *_side_inputs(analysis, layer, downstream)]
+
+    @property
+    def weights(self) -> list[Any]:
+        return list(self._graph.with_constants_as_weights.weights.values())
+
+    def with_weights(self, weights: Sequence[Any]) -> "_Halves":
+        graph, other = self._graph.with_constants_as_weights, copy.copy(self)
+        other._graph = dataclasses.replace(graph, weights=dict(zip(graph.weights, weights, strict=True)))
+        return other
 
     def trunk(self, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        return self._graph.replay(dict(zip(self._graph.inputs, inputs, strict=True)), self._cut)
+        return self._graph.replay(dict(zip(self._graph.inputs, inputs, strict=True)), self.cut)
 
-    def head(self, cut: Sequence[tf.Tensor], questions: tf.Tensor, mask: tf.Tensor | None) -> list[tf.Tensor]:
-        wanted, logit_weight, output_weight, normalize = tf.unstack(questions, axis=1)
-        batch = shape_of(questions)[0]
+    def head(
+        self, cut: Cut, questions: tf.Tensor, mask: tf.Tensor | None = None, vector: tf.Tensor | None = None
+    ) -> list[tf.Tensor]:
+        asked, batch = Question(*tf.unstack(questions, axis=1)), shape_of(questions)[0]
         cut = [tf.identity(tensor) for tensor in cut]
-        outputs, logits = self._forward(dict(zip(self._cut, cut, strict=True)))
-        explained = self._by_position(outputs[self._graph.outputs.index(self._output.tensor)], batch)
-        logits = explained if logits is None else self._by_position(logits, batch)
-
-        if mask is not None and self._output.scoring.dense:
-            mask = tf.reshape(mask, [tf.shape(mask)[0], -1, 1])
-        chosen = self._output.scoring.select(logits, explained, wanted, mask)
-        seeds = [chosen.seed * weight[:, None, None] for weight in (logit_weight, output_weight)]
+        outputs, logits, explained = self._predict(cut, batch)
+        chosen = self._select(logits, explained, asked, mask, vector)
+        seeds = [chosen.seed * tf.reshape(weight, [-1, 1, 1]) for weight in (asked.logit_weight, asked.output_weight)]
         activations = cut[: len(self._layer.tensors)]
         try:
             gradients = tf.gradients([logits, explained], activations, seeds)
@@ -74,9 +86,36 @@ class _Halves:
             raise InvalidArgument(f"{self._refusal}: no gradient reaches it.")
 
         views = [self._grid.view(tensors, batch) for tensors in (activations, gradients)]
-        signed = gradcam(*(tf.reshape(view, [batch, -1, self._grid.channels]) for view in views))
-        maps = tf.reshape(rectify(signed, normalize[:, None]), shape_of(views[0])[:-1])
-        return [maps, tf.stack([chosen.target, chosen.score], axis=1), chosen.ranking, *outputs]
+        flat = [tf.reshape(view, [batch, -1, self._grid.channels]) for view in views]
+        maps = tf.reshape(rectify(gradcam(*flat), tf.reshape(asked.normalize, [-1, 1])), shape_of(views[0])[:-1])
+        return [maps, tf.stack([chosen.target, chosen.score], axis=1), chosen.ranking, *outputs, *flat]
+
+    def ablated(
+        self, cut: Cut, question: tf.Tensor, mask: tf.Tensor, vector: tf.Tensor, dropped: tf.Tensor
+    ) -> tf.Tensor:
+        asked, rows = Question(*tf.unstack(question, axis=1)), tf.shape(dropped)[0]
+        chosen = self._select(*self._predict(cut, 1)[1:], asked, mask, vector)
+        repeated = [_repeated(tensor, rows) for tensor in cut]
+        activations, others = repeated[: len(self._layer.tensors)], repeated[len(self._layer.tensors) :]
+        view = self._grid.view(activations, rows)
+        in_view = tf.reshape(dropped, [rows, *[1] * len(self._grid.positions), self._grid.channels])
+        # The view only moves values about, so its gradient moves them back to the layer's own layout.
+        zeroed = tf.gradients(view, activations, tf.broadcast_to(in_view, tf.shape(view)))
+        kept = [tensor - tensor * where for tensor, where in zip(activations, zeroed, strict=True)]
+        return self._output.scoring.value(*self._predict([*kept, *others], rows)[1:], asked, chosen, vector)
+
+    def _predict(self, cut: Cut, batch: tf.Tensor | int) -> tuple[list[tf.Tensor], tf.Tensor, tf.Tensor]:
+        """Returns the model's outputs, and then by position the logits and the values of the one explained."""
+        outputs, logits = self._forward(dict(zip(self.cut, cut, strict=True)))
+        explained = self._by_position(outputs[self._graph.outputs.index(self._output.tensor)], batch)
+        return outputs, explained if logits is None else self._by_position(logits, batch), explained
+
+    def _select(
+        self, logits: tf.Tensor, explained: tf.Tensor, asked: Question, mask: tf.Tensor | None, vector: tf.Tensor | None
+    ) -> Selection:
+        if mask is not None and self._output.scoring.dense:
+            mask = tf.reshape(mask, [tf.shape(mask)[0], -1, 1])
+        return self._output.scoring.select(logits, explained, asked, mask, vector)
 
     def _forward(self, feeds: dict[str, tf.Tensor]) -> tuple[list[tf.Tensor], tf.Tensor | None]:
         """Returns the model's outputs, and the explained one as it would be without its final activation."""
@@ -95,6 +134,17 @@ class _Halves:
         if class_axis < rank - 1:
             output = tf.transpose(output, [*range(class_axis), *range(class_axis + 1, rank), class_axis])
         return tf.reshape(tf.cast(output, tf.float32), [batch, -1, self._output.scoring.units])
+
+
+def _repeated(tensor: tf.Tensor, times: tf.Tensor) -> tf.Tensor:
+    return tf.tile(tensor, [times, *[1] * (rank - 1)]) if (rank := tensor.shape.rank) else tensor
+
+
+def _head_growth(analysis: Analysis, layer: Layer, cut: list[str]) -> float:
+    downstream = analysis.traced.graph.descendants(layer.tensors)
+    sizes = {tensor: math.prod(shape) for tensor, shape in analysis.seen.shapes.items()}
+    computed = sum(size for tensor, size in sizes.items() if producer(tensor) in downstream)
+    return computed / sum(sizes.get(tensor, 1) for tensor in cut)
 
 
 def _side_inputs(analysis: Analysis, layer: Layer, downstream: set[str]) -> list[str]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,13 +15,14 @@ from gradserve_server.models.preprocessing import Preprocessor
 from gradserve_server.settings import Limits, Preprocessing
 
 
-@dataclass(frozen=True, slots=True)
-class Prepared:
+class Prepared(NamedTuple):
     array: Array
     shape: tuple[int, ...]
     """What a resized map is laid over: the tensor as sent or, for an encoded image, `array`."""
     box: Box | None = None
     encoded: bool = False
+    original: Array | bytes | None = None
+    """What the caller sent, if a picture is to be drawn on it."""
 
 
 class Input:

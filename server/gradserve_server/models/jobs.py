@@ -5,21 +5,17 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
-from gradserve import InvalidArgument, Map, Options, ResourceExhausted, Result
+from gradserve import InvalidArgument, ResourceExhausted, Result
 from gradserve.results import Array
-from gradserve.samples import Entry, as_array
-from gradserve_server.cam.methods import METHODS
-from gradserve_server.cam.scores import TOP_CLASS, Question
+from gradserve.samples import Entry
 from gradserve_server.engines.runner import Answer, Work
 from gradserve_server.errors import quote, suggest
 from gradserve_server.models.cutting import mask_shape
-from gradserve_server.models.inputs import Prepared, fits, show
-from gradserve_server.models.model import Model
-from gradserve_server.models.placement import Placement
+from gradserve_server.models.inputs import Prepared, show
+from gradserve_server.models.model import Route
+from gradserve_server.models.plans import PICTURES, Plan
+from gradserve_server.models.presenting import map_bytes, present
 
-_SCORES = ("logit", "output")
 # Together these keep a photo's reply under gRPC's default limit of 4 MB.
 _SMALL_REPLY_MAP_BYTES = 2_500_000
 _SMALL_REPLY_OUTPUT_BYTES = 1_000_000
@@ -28,68 +24,61 @@ _SMALL_REPLY_OUTPUT_BYTES = 1_000_000
 class Job:
     """Construction raises for a bad request, so that only good ones ever share a batch."""
 
-    def __init__(
-        self, model: Model, entries: Sequence[Entry], options: Options, count: int = 0, *, large_reply: bool = True
-    ) -> None:
+    def __init__(self, plan: Plan, entries: Sequence[Entry], count: int = 0, *, large_reply: bool = True) -> None:
         """`count` is the number of samples that the caller means, or 0 for any."""
-        self.model, self._large_reply = model, large_reply
-        self._output = model.find_output(options.output)
-        layer = model.find_layer(self._output, options.layer)
-        self.route = (self._output, layer)
-        self._placement = Placement(layer, model.inputs)
-        question, top_k, mask = self._question(options), self._top_k(options), self._mask(options)
-        self.options = dataclasses.replace(
-            options,
-            layer=layer.name,
-            output=self._output.name,
-            target=None if question.target == TOP_CLASS else question.target,
-            mask=None,
-        )
-
+        self.plan, self.model, self.options, self._large_reply = plan, plan.model, plan.options, large_reply
         self._samples: list[list[Prepared]] = []
+        self.works: list[Work] = []
+        """One for each sample. Each is run once for each of the plan's routes, in that order."""
         self.input_bytes = self.reply_bytes = 0
         for sample in zip(*self._columns(entries, count), strict=True):
-            prepared = [one.prepare(data, options.preprocessed) for one, data in zip(model.inputs, sample, strict=True)]
-            self._samples.append(prepared)
-            self.input_bytes += sum(one.array.nbytes for one in prepared)
-            self.reply_bytes += model.output_bytes + 4 * top_k * self._placement.elements(prepared, self.options)
-            self._check_size()
-        if options.resize and not all(map(self._placement.is_aligned, self._samples)):
+            self._add(sample)
+        if self.options.resize and not all(one.is_aligned(each) for one in plan.placements for each in self._samples):
             self.options = dataclasses.replace(self.options, resize=False)
-        self.works = [Work([one.array for one in prepared], question, top_k, mask) for prepared in self._samples]
-
-    @property
-    def held_bytes(self) -> int:
+        self.runs = len(self.works) * len(plan.routes)
+        self.held_bytes = self.input_bytes + self.reply_bytes + (0 if plan.ask.mask is None else plan.ask.mask.nbytes)
         """The memory that it takes until it is answered."""
-        mask = self.works[0].mask
-        return self.input_bytes + self.reply_bytes + (0 if mask is None else mask.nbytes)
+
+    def remaining(self, answered: int) -> tuple[Route, list[Work]]:
+        """The next route, and the samples that have still to take it."""
+        turn, start = divmod(answered, len(self.works))
+        return self.plan.routes[turn], self.works[start:]
 
     def results(self, answers: Sequence[Answer | Exception], request_id: str) -> list[Result]:
-        choices = (self.model.choice_for(self.route, work.shapes) for work in self.works)
-        engine = "+".join(dict.fromkeys(choice.engine if choice else "graph" for choice in choices))
-        pairs = zip(answers, self._samples, strict=True)
-        return [self._result(answer, sample, engine, request_id) for answer, sample in pairs]
+        good = [answer for answer in answers if isinstance(answer, Answer)]
+        if len(good) < len(answers):
+            raise next(answer for answer in answers if isinstance(answer, Exception))
+        choices = [self.model.choice_for(route, work.shapes) for route in self.plan.routes for work in self.works]
+        engine = "+".join(dict.fromkeys([choice.engine if choice else "graph" for choice in choices]))
+        count = len(self._samples)
+        return [self._result(good[row::count], sample, engine, request_id) for row, sample in enumerate(self._samples)]
 
-    def _result(self, answer: Answer | Exception, sample: list[Prepared], engine: str, request_id: str) -> Result:
-        if isinstance(answer, Exception):
-            raise answer
-        model, output = self.model, self._output
+    def _add(self, sample: Sequence[Array | bytes]) -> None:
+        plan, options = self.plan, self.options
+        prepared = [
+            one.prepare(data, options.preprocessed) for one, data in zip(self.model.inputs, sample, strict=True)
+        ]
+        if options.format in PICTURES:
+            prepared = [one._replace(original=data) for one, data in zip(prepared, sample, strict=True)]
+            self.input_bytes += sum(len(data) if isinstance(data, bytes) else data.nbytes for data in sample)
+        arrays = [one.array for one in prepared]
+        self._samples.append(prepared)
+        self.works.append(Work(arrays, tuple([array.shape for array in arrays]), plan.ask))
+        self.input_bytes += sum([array.nbytes for array in arrays])
+        for placement in plan.placements:
+            self.reply_bytes += self.model.output_bytes + plan.ask.count * map_bytes(placement, prepared, options)
+        self._check_size()
+
+    def _result(self, by_layer: list[Answer], sample: list[Prepared], engine: str, request_id: str) -> Result:
+        model, output, placements, answer = self.model, self.plan.output, self.plan.placements, by_layer[0]
         self._check_mask_shape(answer)
-        small = not self._large_reply and any(one.encoded for one in sample)
-        max_elements = _SMALL_REPLY_MAP_BYTES // (4 * len(answer.maps) * len(self._samples)) if small else None
-        maps = tuple(
-            Map(
-                self._placement.place(raw.heatmap, sample, self.options, max_elements),
-                raw.target,
-                output.label(raw.target),
-                raw.score,
-                blank=not raw.heatmap.any(),
-                layer=self.route[1].name,
-                input=self._placement.input,
-                axes=self._placement.axes(sample),
-            )
-            for raw in answer.maps
-        )
+        small = not self._large_reply and (self.options.format in PICTURES or any(one.encoded for one in sample))
+        map_room = max(_SMALL_REPLY_MAP_BYTES // (self.runs * self.plan.ask.count), 4) if small else None
+        maps = [
+            present(raw, output, placement, sample, self.options, map_room)
+            for placement, own in zip(placements, by_layer, strict=True)
+            for raw in own.maps
+        ]
         outputs: dict[str, Array | None] = {}
         room = _SMALL_REPLY_OUTPUT_BYTES / len(self._samples) if small else math.inf
         for name, value in zip(model.analysis.traced.output_names, answer.outputs, strict=True):
@@ -98,11 +87,11 @@ class Job:
         predicted = int(answer.ranking.argmax())
         return Result(
             request_id=request_id,
-            maps=maps,
+            maps=tuple(maps),
             predicted=predicted,
             predicted_label=output.label(predicted),
             named_outputs=outputs,
-            box=self._placement.box(sample),
+            box=placements[0].sent(sample).box,
             model=model.name,
             model_version=model.version,
             fingerprint=model.fingerprint,
@@ -110,53 +99,13 @@ class Job:
             options=self.options,
         )
 
-    def _question(self, options: Options) -> Question:
-        if options.method not in METHODS:
-            raise InvalidArgument(
-                f"There is no method {quote(str(options.method))}. {suggest(str(options.method), METHODS)}"
-            )
-        if options.score not in _SCORES:
-            raise InvalidArgument(f"There is no score {quote(str(options.score))}. {suggest('', _SCORES)}")
-        target = self._output.default_target if options.top_k is None else TOP_CLASS
-        if options.target is not None:
-            target = self._output.find_target(self.model.name, options.target)
-        sign = -1.0 if options.counterfactual else 1.0
-        return Question(
-            target, sign * (options.score == "logit"), sign * (options.score == "output"), bool(options.normalize)
-        )
-
-    def _top_k(self, options: Options) -> int:
-        if options.top_k is None:
-            return 1
-        if options.target is not None:
-            raise InvalidArgument("Got both target and top_k. Send one of them.")
-        classes = self._output.scoring.classes
-        if not 1 <= options.top_k <= classes:
-            raise InvalidArgument(
-                f"Model {self.model.name!r} takes a top_k from 1 to {classes} but got {options.top_k}."
-            )
-        if options.top_k > (limit := self.model.limits.top_k):
-            raise ResourceExhausted(f"A top_k of {options.top_k} is past the limit of {limit} (limits.top_k).")
-        return int(options.top_k)
-
-    def _mask(self, options: Options) -> Array | None:
-        if options.mask is None:
-            return None
-        if not self._output.scoring.dense:
-            raise InvalidArgument(f"Got a mask, but output {self._output.name!r} has no positions for it to choose.")
-        mask, wanted = as_array(options.mask), mask_shape(self._output.shape, self._output)
-        if not fits(mask.shape, wanted) or not mask.size:
-            raise InvalidArgument(f"Output {self._output.name!r} takes a mask of {show(wanted)} but got {mask.shape}.")
-        if not np.isfinite(mask).all():
-            raise InvalidArgument("The mask holds NaN or infinity. Use 0 for outside and 1 for inside.")
-        return (mask != 0).astype(np.float32)
-
     def _check_mask_shape(self, answer: Answer) -> None:
         """An output of any size shows its shape only once it is computed."""
-        if (mask := self.works[0].mask) is not None:
-            shape = answer.outputs[self.model.analysis.traced.output_names.index(self._output.name)].shape
-            if mask.shape != (wanted := mask_shape(shape, self._output)):
-                raise InvalidArgument(f"Output {self._output.name!r} takes a mask of {wanted} but got {mask.shape}.")
+        if (mask := self.plan.ask.mask) is not None:
+            output = self.plan.output
+            shape = answer.outputs[self.model.analysis.traced.output_names.index(output.name)].shape
+            if mask.shape != (wanted := mask_shape(shape, output)):
+                raise InvalidArgument(f"Output {output.name!r} takes a mask of {wanted} but got {mask.shape}.")
 
     def _columns(self, entries: Sequence[Entry], count: int) -> list[list[Any]]:
         """Each input's samples."""

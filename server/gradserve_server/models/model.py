@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from gradserve import InvalidArgument, LayerInfo, ModelInfo, OutputInfo, ResourceExhausted
 from gradserve_server.engines.race import Choice
-from gradserve_server.engines.runner import Answer, Runner, SampleShapes, Work
+from gradserve_server.engines.runner import Answer, GoOn, Runner, SampleShapes, Work
 from gradserve_server.errors import LoadError, cause, quote, suggest
 from gradserve_server.models.analysis import analyse
 from gradserve_server.models.cutting import cut
@@ -27,7 +27,7 @@ _UNLISTED_LAYERS_KEPT = 16
 
 
 class Model:
-    """`compute` serves one caller at a time. Everything else may be called from any thread."""
+    """Threads may share one."""
 
     def __init__(
         self, name: str, traced: Traced, settings: ModelSettings, limits: Limits, folder: Path, device: str
@@ -59,9 +59,8 @@ class Model:
                 for shapes in self.compiled_shapes:
                     probe = functools.partial(self.analysis.probe, shapes=shapes)
                     batching = self.analysis.seen.batch > 1 and not self.settings.deterministic
-                    runner.warm(probe, pinned=self.settings.engine, batching=batching)
-                if self.analysis.layers.open_sources:
-                    runner.warm_any_shape(self.analysis.probe)
+                    runner.compile(probe, pinned=self.settings.engine, batching=batching)
+                runner.warm(any_shape=bool(self.analysis.layers.open_sources))
         except tf.errors.OpError as error:
             raise LoadError(f"It does not run on a trial input: {cause(error)}") from error
 
@@ -84,15 +83,17 @@ class Model:
         runner = self.runners.get(route)
         return runner.choices.get(shapes) if runner else None
 
-    def compute(self, route: Route, works: Sequence[Work]) -> list[Answer | Exception]:
+    def compute(self, route: Route, works: Sequence[Work], go_on: GoOn = lambda: None) -> list[Answer | Exception]:
         """A sample that fails gets its error in its place, and costs no other its answer."""
         runner = self.runners.get(route) or self._unlisted(route)
+        if len(works) == 1:
+            return self._run(runner, works, go_on)
         alike = defaultdict(list)
         for place, work in enumerate(works):
-            alike[work.shapes, None if work.mask is None else work.mask.shape].append(place)
+            alike[work.shapes, work.ask.kind].append(place)
         answers: dict[int, Answer | Exception] = {}
         for places in alike.values():
-            answers.update(zip(places, self._run(runner, [works[place] for place in places]), strict=True))
+            answers.update(zip(places, self._run(runner, [works[place] for place in places], go_on), strict=True))
         return [answers[place] for place in range(len(works))]
 
     @property
@@ -126,19 +127,19 @@ class Model:
         scoring = output.scoring
         return OutputInfo(name, output.shape, scoring.task, scoring.classes, output.labels, output.default_layer.name)
 
-    def _run(self, runner: Runner, works: list[Work]) -> list[Answer | Exception]:
+    def _run(self, runner: Runner, works: Sequence[Work], go_on: GoOn) -> list[Answer | Exception]:
         try:
-            answers = runner.run(works)
+            answers = runner.run(works, go_on)
         except tf.errors.OpError as error:
             if len(works) > 1:
-                return [self._run(runner, [work])[0] for work in works]
+                return [self._run(runner, [work], go_on)[0] for work in works]
             return [self._blame(error, works[0])]
         return [self._checked(answer) for answer in answers]
 
     def _blame(self, error: tf.errors.OpError, work: Work) -> Exception:
         """Only a size that could not be checked beforehand makes a failure the caller's."""
         message = f"Model {self.name!r} cannot run on a sample of shape {' and '.join(map(str, work.shapes))}"
-        message += "" if work.mask is None else f" with a mask of shape {work.mask.shape}"
+        message += "" if work.ask.mask is None else f" with a mask of shape {work.ask.mask.shape}"
         if not self.analysis.layers.open_sources:
             return error
         if isinstance(error, tf.errors.ResourceExhaustedError):
@@ -158,7 +159,7 @@ class Model:
         )
 
     def _new_runner(self, route: Route) -> Runner:
-        return Runner(cut(self.name, self.analysis, *route, self.device))
+        return Runner(cut(self.name, self.analysis, *route, self.device), self.analysis.probe)
 
     def _listed_routes(self) -> list[Route]:
         routes = [(output, output.default_layer) for output in self.outputs.values()]

@@ -57,7 +57,7 @@ def _check_trace(model: Model, traced: Traced) -> None:
         expected = traced.eager[0](*map(tf.constant, probe))
     except tf.errors.OpError:  # Channels first, say, which eager TensorFlow cannot run on a CPU.
         return
-    answers, _ = next(iter(model.runners.values())).plain(probe, sample_questions(1), False)
+    answers = next(iter(model.runners.values())).plain.executable.answer(probe, sample_questions(1))
     floats = [(ours, theirs) for ours, theirs in zip(answers[3:], expected, strict=True) if theirs.dtype.is_floating]
     if difference(*zip(*floats, strict=True)) > _TRACE_TOLERANCE:
         raise LoadError(

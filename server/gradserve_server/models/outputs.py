@@ -43,7 +43,7 @@ class Output:
     default_target: int = TOP_CLASS
 
     def label(self, target: int) -> str | None:
-        return self.labels[target] if self.labels else None
+        return self.labels[target] if self.labels and target >= 0 else None
 
     def find_target(self, model: str, target: int | str) -> int:
         classes = self.scoring.classes

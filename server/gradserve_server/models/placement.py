@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from gradserve import Box, Options
+from gradserve import Options
 from gradserve.results import Array
 from gradserve_server.cam.resizing import resize, resize_into
 from gradserve_server.models.inputs import Input, Prepared
@@ -16,27 +16,25 @@ from gradserve_server.models.layouts import WHOLE, Span
 class Placement:
     def __init__(self, layer: Layer, inputs: Sequence[Input]) -> None:
         assert layer.grid
-        self._grid = layer.grid
+        self._grid, self.layer = layer.grid, layer.name
         sources = layer.grid.sources
         self._place = sources[0][0] if sources else 0
         self._axes = layer.grid.covered_axes
         self._input = inputs[self._place]
+        self.input = self._input.name
         self._own_axes = [axis for _, axis in sources]
-
-    @property
-    def input(self) -> str:
-        return self._input.name
+        self._covers_all = all(factor.span == WHOLE for factor in self._grid.positions)
 
     def axes(self, sample: Sequence[Prepared]) -> tuple[int, ...]:
         return self._axes if self.is_aligned(sample) else ()
 
     def is_aligned(self, sample: Sequence[Prepared]) -> bool:
         """Where a model crops or pads an axis of any size, the result is known only for the size that was tried."""
-        shape, trial = sample[self._place].array.shape, self._input.trial_shape
-        return bool(self._axes) and (shape == trial or all(factor.span == WHOLE for factor in self._grid.positions))
+        return bool(self._axes) and (self._covers_all or self.sent(sample).array.shape == self._input.trial_shape)
 
-    def box(self, sample: Sequence[Prepared]) -> Box | None:
-        return sample[self._place].box
+    def sent(self, sample: Sequence[Prepared]) -> Prepared:
+        """The input that the map lies over."""
+        return sample[self._place]
 
     def elements(self, sample: Sequence[Prepared], options: Options) -> int:
         """About how many values one map will have."""

@@ -13,8 +13,10 @@ from gradserve_server import metrics
 from gradserve_server.errors import Refusal
 from gradserve_server.models.jobs import Job
 from gradserve_server.models.model import Model
+from gradserve_server.models.plans import Plan
 from gradserve_server.rpc import messages
-from gradserve_server.scheduling.batcher import Batcher, Ticket
+from gradserve_server.scheduling.batcher import Batcher
+from gradserve_server.scheduling.lane import Ticket
 from gradserve_server.scheduling.registry import Registry
 
 _MAX_ID_LENGTH = 256
@@ -57,18 +59,19 @@ class Exchange:
                 raise ResourceExhausted(
                     f"The message has {len(content)} bytes, past the limit of {limit} (limits.message_bytes). Split it."
                 )
+            plan = batcher.plan(request.options.SerializeToString(), lambda: wire.read_options(request.options))
             if self._streamed:
                 await batcher.wait_for_room()
             else:
-                batcher.refuse_if_overloaded(len(content), seconds_left)
+                batcher.refuse_if_overloaded(plan, len(content), seconds_left)
             self._batcher = batcher
             batcher.series.in_flight.inc()
             if _is_heavy(request, len(content), batcher.model):
-                job = await batcher.off_loop(lambda: _read_job(batcher.model, request), len(content))
+                job = await batcher.off_loop(lambda: _read_job(plan, request), len(content))
             else:
-                job = _read_job(batcher.model, request)
+                job = _read_job(plan, request)
             if not self._streamed:  # Only now is its decoded size known.
-                batcher.refuse_if_overloaded(job.held_bytes, None)
+                batcher.refuse_if_overloaded(plan, job.held_bytes, None)
             self._decode_seconds = time.perf_counter() - self._started
             self._ticket = batcher.submit(job)
         except Exception as error:
@@ -80,7 +83,8 @@ class Exchange:
             try:
                 await ticket.done
                 encode, size = functools.partial(self._encode, ticket, batcher.series), ticket.job.reply_bytes
-                reply = await batcher.off_loop(encode, size) if size > _INLINE_BYTES else encode()
+                is_heavy = size > _INLINE_BYTES or ticket.job.options.regions
+                reply = await batcher.off_loop(encode, size) if is_heavy else encode()
                 self._count(StatusCode.OK)
                 return reply
             except Exception as error:
@@ -157,6 +161,5 @@ def _is_heavy(request: pb.ExplainRequest, size: int, model: Model) -> bool:
     return any(entry.HasField("image") or (resizes and len(entry.tensor.shape) > 3) for entry in request.inputs)
 
 
-def _read_job(model: Model, request: pb.ExplainRequest) -> Job:
-    entries, options = messages.read_entries(request), wire.read_options(request.options)
-    return Job(model, entries, options, request.sample_count, large_reply=request.accept_large_reply)
+def _read_job(plan: Plan, request: pb.ExplainRequest) -> Job:
+    return Job(plan, messages.read_entries(request), request.sample_count, large_reply=request.accept_large_reply)

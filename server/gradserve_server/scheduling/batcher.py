@@ -1,84 +1,70 @@
-"""One model's queue. It has no timer: a batch is whatever arrived while the engine was busy."""
+"""One model's queues, and what is let into them."""
 
 import asyncio
 import math
 import time
-from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
 from typing import TypeVar
 
 import loky
 
+from gradserve import Options
 from gradserve_server import metrics
-from gradserve_server.engines.runner import Answer, Work
+from gradserve_server.cam.methods import ABLATION
 from gradserve_server.errors import Refusal
 from gradserve_server.models.jobs import Job
-from gradserve_server.models.model import Model, Route
+from gradserve_server.models.model import Model
+from gradserve_server.models.plans import Plan
+from gradserve_server.scheduling.lane import Lane, Pace, Ticket
 
-# A run shorter than this stays on the event loop, since a hop to a thread and back costs a tenth of it.
-_INLINE_SECONDS = 0.001
 # Runs slow down as refusing takes its share of the cores, so a deadline must leave room.
 _WAIT_MARGIN = 2
+_PLANS_KEPT, _LARGEST_KEPT_OPTIONS = 256, 1024
 
 _T = TypeVar("_T")
 
 
-@dataclass(slots=True)
-class _Pace:
-    """A moving average of the time that one request holds up the next."""
-
-    seconds: float = 0
-
-    def record(self, seconds: float) -> None:
-        self.seconds += (seconds - self.seconds) * (0.1 if self.seconds else 1)
-
-
-@dataclass(eq=False, slots=True)
-class Ticket:
-    job: Job
-    done: asyncio.Future[None]
-    answers: list[Answer | Exception] = field(default_factory=list)
-    submitted: float = field(default_factory=time.perf_counter)
-    compute_seconds: float = 0
-    queue_seconds: float = 0
-
-
 class Batcher:
-    """Lives on the event loop. A large request runs a batch at a time, taking turns with the others.
-
-    It has its own threads, so that a flood for one model cannot starve another.
-    """
+    """Lives on the event loop. It has its own threads, so that a flood for one model cannot starve another."""
 
     def __init__(self, model: Model) -> None:
         self.model = model
         self.series = metrics.ModelSeries(model.name)
         self.largest_batch = max(model.info.batch_sizes)
         self._loop = asyncio.get_running_loop()
-        self._thread = ThreadPoolExecutor(1, f"gradserve-{model.name}")
+        self._usual = Lane(model, f"gradserve-{model.name}", self._leave)
+        # An ablation can take a hundred times as long as any other request, so those do not wait behind it.
+        self._slow = Lane(model, f"gradserve-{model.name}-ablation", self._leave)
         self._helpers = ThreadPoolExecutor(loky.cpu_count(), f"gradserve-{model.name}-codec")
-        self._waiting: deque[Ticket] = deque()
         self._with_helpers = 0
         self._bytes = 0
+        self._plans: dict[bytes, Plan] = {}
         self._released = asyncio.Event()
-        self._thread.submit(int)  # Starts the thread now, since failing to later would stall the queue.
-        self._busy = False
-        self._turn_started = 0.0
-        self._turn_pace, self._helper_pace = _Pace(), _Pace()
+        self._helper_pace = Pace()
 
     @property
     def depth(self) -> int:
-        return len(self._waiting) + self._with_helpers
+        return len(self._usual.waiting) + len(self._slow.waiting) + self._with_helpers
 
-    def refuse_if_overloaded(self, size: int, seconds_left: float | None) -> None:
+    def plan(self, options: bytes, read: Callable[[], Options]) -> Plan:
+        """Callers mostly repeat their options, so plans are kept by the serialised form that `read` parses."""
+        if (plan := self._plans.get(options)) is None:
+            plan = Plan(self.model, read())
+            if len(self._plans) >= _PLANS_KEPT:
+                self._plans.clear()
+            if len(options) <= _LARGEST_KEPT_OPTIONS:
+                self._plans[options] = plan
+        return plan
+
+    def refuse_if_overloaded(self, plan: Plan, size: int, seconds_left: float | None) -> None:
         """Also refuses a call that would miss its deadline in the queue, while it can still go elsewhere."""
         limits = self.model.limits
         if self.depth >= limits.queue_requests:
             problem = f"{self.depth} requests are waiting (limits.queue_requests)"
         elif self._bytes and self._bytes + size > limits.queue_bytes:
             problem = f"{self._bytes} bytes are waiting (limits.queue_bytes)"
-        elif self.depth and seconds_left is not None and (wait := self._wait()) * _WAIT_MARGIN > seconds_left:
+        elif seconds_left is not None and (wait := self._wait(self._lane(plan))) * _WAIT_MARGIN > seconds_left:
             problem = f"the queue is about {wait:.2f} s long, too long for this call's deadline"
         else:
             return
@@ -105,80 +91,25 @@ class Batcher:
         return result
 
     def submit(self, job: Job) -> Ticket:
-        ticket = Ticket(job, self._loop.create_future())
-        self._waiting.append(ticket)
         self._bytes += job.held_bytes
-        if not self._busy:
-            self._busy = True
-            self._loop.call_soon(self._run_next)
-        return ticket
+        return self._lane(job.plan).submit(job)
 
     def cancel(self, ticket: Ticket) -> None:
         """Drops whatever has not been computed, and frees its place in the queue at once."""
-        ticket.done.cancel()
-        if ticket in self._waiting:
-            self._waiting.remove(ticket)
-            self._release(ticket.job.held_bytes)
+        self._lane(ticket.job.plan).cancel(ticket)
+
+    def _lane(self, plan: Plan) -> Lane:
+        return self._slow if plan.ask.method == ABLATION else self._usual
+
+    def _leave(self, ticket: Ticket) -> None:
+        self._release(ticket.job.held_bytes)
 
     def _release(self, size: int) -> None:
         self._bytes -= size
         self._released.set()
 
-    def _wait(self) -> float:
-        """For those ahead, the one running, and the caller's own turn."""
-        return (self.depth + 2) * self._turn_pace.seconds + self._with_helpers * self._helper_pace.seconds
-
-    def _run_next(self) -> None:
-        if not self._waiting:
-            self._busy = False
-            return
-        self._turn_started = time.perf_counter()
-        route = self._waiting[0].job.route
-        shares, works, seconds = self._take_batch(route)
-        if seconds < _INLINE_SECONDS:
-            self._deliver(shares, *self._compute(route, works))
-        else:
-            self._thread.submit(
-                lambda: self._loop.call_soon_threadsafe(self._deliver, shares, *self._compute(route, works))
-            )
-
-    def _take_batch(self, route: Route) -> tuple[list[tuple[Ticket, int]], list[Work], float]:
-        """Takes the first sample waiting and those that can join it. Returns how long they should take, too."""
-        first = self._waiting[0]
-        shapes = first.job.works[len(first.answers)].shapes
-        choice = self.model.choice_for(route, shapes)
-        room = max(choice.seconds) if choice else 1
-        shares, works = [], list[Work]()
-        while self._waiting and len(works) < room and (ticket := self._waiting[0]).job.route == route:
-            self._waiting.popleft()
-            taken = ticket.job.works[len(ticket.answers) :][: room - len(works)]
-            shares.append((ticket, len(taken)))
-            works += taken
-        if choice is None or any(work.top_k > 1 or work.mask is not None or work.shapes != shapes for work in works):
-            return shares, works, math.inf
-        size = choice.batch_size_for(len(works))
-        return shares, works, choice.seconds[size] * math.ceil(len(works) / size)
-
-    def _compute(self, route: Route, works: list[Work]) -> tuple[list[Answer | Exception], float]:
-        start = time.perf_counter()
-        try:
-            answers = self.model.compute(route, works)
-        except Exception as error:
-            answers = [error] * len(works)
-        return answers, time.perf_counter() - start
-
-    def _deliver(self, shares: list[tuple[Ticket, int]], answers: list[Answer | Exception], seconds: float) -> None:
-        self._turn_pace.record((time.perf_counter() - self._turn_started) / len(shares))
-        for ticket, count in shares:
-            own, answers = answers[:count], answers[count:]
-            ticket.answers += own
-            ticket.compute_seconds += seconds
-            failed = any(isinstance(answer, Exception) for answer in own)
-            if len(ticket.answers) < len(ticket.job.works) and not (failed or ticket.done.cancelled()):
-                self._waiting.append(ticket)
-                continue
-            self._release(ticket.job.held_bytes)
-            ticket.queue_seconds = time.perf_counter() - ticket.submitted - ticket.compute_seconds
-            if not ticket.done.cancelled():
-                ticket.done.set_result(None)
-        self._loop.call_soon(self._run_next)
+    def _wait(self, lane: Lane) -> float:
+        """For those ahead, the one running, and the caller's own turn. With none ahead, any call may try."""
+        if not (ahead := len(lane.waiting) + self._with_helpers):
+            return -math.inf
+        return (ahead + 2) * lane.pace.seconds + self._with_helpers * self._helper_pace.seconds

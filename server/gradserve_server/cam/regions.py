@@ -1,0 +1,28 @@
+"""Finds the connected areas of heat in a map."""
+
+import numpy as np
+import scipy.ndimage
+
+from gradserve import Region
+from gradserve.results import Array
+
+MAX_REGIONS = 100
+
+
+def find_regions(heatmap: Array, fraction: float) -> list[Region]:
+    """The areas at or above `fraction` of the peak, the largest share of the heat first."""
+    inside = (heatmap >= fraction * heatmap.max()) & (heatmap > 0)
+    labels, count = scipy.ndimage.label(inside)
+    if not count:
+        return []
+    shares = np.bincount(labels[inside], heatmap[inside])[1:] / heatmap.sum(dtype=np.float64)
+    windows = scipy.ndimage.find_objects(labels)
+    regions = []
+    for index in np.argsort(-shares, kind="stable")[:MAX_REGIONS]:
+        window = windows[index]
+        own = np.where(labels[window] == index + 1, heatmap[window], 0)
+        start, within = tuple(axis.start for axis in window), np.unravel_index(own.argmax(), own.shape)
+        peak = tuple(np.add(start, within).tolist())
+        stop = tuple(axis.stop for axis in window)
+        regions.append(Region(start, stop, peak, float(own[within]), min(float(shares[index]), 1)))
+    return regions
