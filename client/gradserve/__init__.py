@@ -1,5 +1,6 @@
 """The gradserve client."""
 
+from gradserve.async_client import AsyncClient
 from gradserve.client import Client
 from gradserve.errors import (
     DeadlineExceeded,
@@ -15,6 +16,7 @@ from gradserve.options import Options
 from gradserve.results import Box, InputInfo, LayerInfo, Map, ModelInfo, OutputInfo, Region, Result
 
 __all__ = [
+    "AsyncClient",
     "Box",
     "Client",
     "DeadlineExceeded",

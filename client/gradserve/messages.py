@@ -1,5 +1,6 @@
-"""The client's side of the protocol: builds requests and reads replies."""
+"""The client's side of the protocol: reads replies."""
 
+import functools
 from collections.abc import Iterable
 
 from grpc import StatusCode
@@ -7,28 +8,13 @@ from grpc import StatusCode
 from gradserve import errors, wire
 from gradserve.options import Options
 from gradserve.results import Box, InputInfo, LayerInfo, Map, ModelInfo, OutputInfo, Region, Result, Shape
-from gradserve.samples import Entry
 from gradserve.v1 import explain_pb2 as pb
 
 _STATUS_CODES = {code.value[0]: code for code in StatusCode}
 
 
-def write_request(
-    request: pb.ExplainRequest, model: str, version: int, entries: list[Entry], count: int, options: Options
-) -> None:
-    request.model, request.version, request.sample_count = model, version, count
-    request.accept_large_reply = True
-    wire.write_options(options, request.options)
-    for name, content in entries:
-        entry = request.inputs.add(name=name)
-        if isinstance(content, bytes):
-            entry.image = content
-        else:
-            wire.write_tensor(content, entry.tensor)
-
-
 def read_results(response: pb.ExplainResponse) -> list[Result]:
-    options = wire.read_options(response.options)
+    options = _read_options(response.options.SerializeToString())
     return [
         Result(
             request_id=response.request_id,
@@ -73,6 +59,12 @@ def read_model_info(info: pb.ModelInfo) -> ModelInfo:
         default_layer=info.default_layer,
         batch_sizes=tuple(info.batch_sizes),
     )
+
+
+@functools.lru_cache(256)
+def _read_options(content: bytes) -> Options:
+    """Replies mostly repeat their options, and checking them costs as much as reading the rest."""
+    return wire.read_options(pb.Options.FromString(content))
 
 
 def _read_map(one: pb.Map) -> Map:

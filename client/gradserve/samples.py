@@ -1,5 +1,6 @@
 """Turns what callers pass as data into a list of named arrays and encoded images."""
 
+import builtins
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -7,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from gradserve.errors import InvalidArgument
-from gradserve.results import Array
+from gradserve.results import Array, Result, with_sample
 
 Sample = ArrayLike | bytes | Mapping[str, ArrayLike | bytes]
 Batch = Sample | Iterable[Sample]
@@ -20,6 +21,8 @@ def as_array(value: Any) -> Array:
         array = np.asarray(value)
     except ValueError as error:
         raise InvalidArgument(f"The data is not a rectangular array: {error}") from None
+    except (TypeError, RuntimeError) as error:  # Such as a tensor on a GPU.
+        raise InvalidArgument(f"NumPy cannot read the {type(value).__name__} data: {error}") from None
     if array.dtype.kind not in "biuf" or array.dtype.itemsize > 8:
         raise InvalidArgument(
             f"Got {type(value).__name__} data of dtype {array.dtype}. "
@@ -50,6 +53,22 @@ def batch_entries(batch: Batch) -> tuple[list[Entry], int]:
                 f"A batch is an array or a list of samples, but got one {type(column).__name__} value."
             )
     return entries, count
+
+
+def in_notebook() -> bool:
+    return hasattr(builtins, "__IPYTHON__")
+
+
+def with_samples(results: list[Result], batch: Batch, entries: list[Entry]) -> list[Result]:
+    """`with_sample` for a batch. The samples come from `entries`, since an iterator can be read only once."""
+    if not in_notebook():
+        return results
+    given = {str(name): column for name, column in batch.items()} if isinstance(batch, Mapping) else {"": batch}
+    columns: dict[str, list[Any]] = {}
+    for name, content in entries:
+        columns.setdefault(name, []).extend(content if hasattr(given.get(name), "__array__") else [content])
+    rows = (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=False))
+    return [with_sample(result, row.get("", row)) for result, row in zip(results, rows, strict=True)]
 
 
 def _content(value: Any) -> Array | bytes:

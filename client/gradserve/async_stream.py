@@ -1,0 +1,136 @@
+"""Drives a ledger over asyncio gRPC calls."""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import threading
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Iterable
+from typing import Any
+
+import grpc
+import numpy as np
+
+from gradserve import errors, retries
+from gradserve.endpoint import seconds_until
+from gradserve.ledger import Ledger, Pending, result_of
+from gradserve.results import Result
+from gradserve.samples import Sample
+
+Source = Iterable[Sample] | AsyncIterable[Sample]
+
+
+class AsyncStream:
+    """The source has a task of its own, because gRPC cancels the one that feeds a call when that call ends."""
+
+    def __init__(self, method: Any, metadata: Any, ledger: Ledger, samples: Source) -> None:
+        self._method, self._metadata, self._ledger, self._samples = method, metadata, ledger, samples
+        self._room, self._sendable = asyncio.Event(), asyncio.Event()
+        self._over = False
+
+    async def results(self) -> AsyncGenerator[Result, None]:
+        ledger = self._ledger
+        reader = asyncio.create_task(self._read())
+        try:
+            while True:
+                ledger.rewind()
+                error: errors.Error | None = None
+                try:
+                    call = self._method(timeout=seconds_until(ledger.deadline), metadata=self._metadata)
+                except grpc.aio.UsageError as closed:
+                    raise errors.from_status(grpc.StatusCode.CANCELLED, str(closed)) from None
+                helpers = [asyncio.create_task(work(call)) for work in (self._send, self._cancel_if_silent)]
+                try:
+                    async for reply in call:
+                        pending = ledger.answer(reply)
+                        if not ledger.full:
+                            self._room.set()
+                        if ledger.can_send:
+                            self._sendable.set()
+                        yield result_of(pending, reply)
+                        ledger.listen()
+                except grpc.RpcError as failure:
+                    error = retries.own_error(failure)
+                except errors.Unavailable as refusal:
+                    error = refusal
+                except asyncio.CancelledError:
+                    if (task := asyncio.current_task()) and task.cancelling():
+                        raise
+                    error = errors.from_status(grpc.StatusCode.CANCELLED, "The call was cancelled.")
+                finally:
+                    for one in (call, *helpers):
+                        one.cancel()
+                if ledger.settled:
+                    break
+                await asyncio.sleep(ledger.after_failure(error))
+        finally:
+            self._over = True
+            self._room.set()
+            reader.cancel()
+        if ledger.source_failure:
+            raise ledger.source_failure
+
+    async def _send(self, call: Any) -> None:
+        ledger = self._ledger
+        with contextlib.suppress(grpc.RpcError, asyncio.InvalidStateError):  # The replies will say why.
+            while not ledger.all_sent:
+                if ledger.can_send:
+                    await call.write(ledger.take())
+                else:
+                    self._sendable.clear()
+                    await self._sendable.wait()
+            await call.done_writing()
+
+    async def _cancel_if_silent(self, call: Any) -> None:
+        while (left := self._ledger.patience_left()) > 0:
+            await asyncio.sleep(left)
+        call.cancel()
+
+    async def _read(self) -> None:
+        samples, failure = self._samples, None
+        try:
+            if isinstance(samples, list | tuple | np.ndarray):
+                samples = _each(samples)
+            if isinstance(samples, AsyncIterable):
+                async for sample in samples:
+                    await self._add(self._ledger.prepare(sample))
+            else:
+                failure = await self._read_on_thread(samples)
+        except (Exception, asyncio.CancelledError) as error:  # A source may await something that was cancelled.
+            failure = error
+        self._ledger.end(failure)
+        self._sendable.set()
+
+    async def _read_on_thread(self, samples: Iterable[Sample]) -> BaseException | None:
+        """Any other iterable may block. The thread is a daemon, as the loop's executor would be waited for at exit."""
+        loop = asyncio.get_running_loop()
+        outcome: concurrent.futures.Future[BaseException | None] = concurrent.futures.Future()
+        outcome.set_running_or_notify_cancel()
+
+        def read() -> None:
+            failure = None
+            try:
+                for sample in samples:
+                    pending = self._ledger.prepare(sample)
+                    if not self._over:
+                        asyncio.run_coroutine_threadsafe(self._add(pending), loop).result()
+                    if self._over:
+                        break
+            except BaseException as error:
+                failure = error
+            outcome.set_result(failure)
+
+        threading.Thread(target=read, daemon=True).start()
+        return await asyncio.wrap_future(outcome)
+
+    async def _add(self, pending: Pending) -> None:
+        self._ledger.add(pending)
+        self._sendable.set()
+        await asyncio.sleep(0)  # A source that never waits would hold up the loop.
+        while self._ledger.full and not self._over:
+            self._room.clear()
+            await self._room.wait()
+
+
+async def _each(samples: Iterable[Sample]) -> AsyncIterator[Sample]:
+    for sample in samples:
+        yield sample

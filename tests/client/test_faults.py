@@ -1,0 +1,226 @@
+"""Retries and reconnection, against a scripted server on a real socket. A sample's number comes back as `predicted`."""
+
+import contextlib
+import itertools
+import queue
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+import numpy as np
+import pytest
+import trustme
+from grpc import StatusCode
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import gradserve
+from gradserve import retries
+from gradserve.v1 import explain_pb2 as pb
+from gradserve.v1 import explain_pb2_grpc as rpc
+from tests.support.serving import free_address, wait_until
+
+BREAK = (StatusCode.UNAVAILABLE, "Socket closed")
+DRAIN = (StatusCode.UNAVAILABLE, "The server is shutting down.")
+CANCEL = (StatusCode.CANCELLED, "Cancelling all calls")
+LOADING, SILENCE = "loading", "silence"
+
+
+class Scripted(rpc.ExplainServiceServicer):
+    """`fault` is asked what to do with each number that arrives."""
+
+    def __init__(self, fault):
+        self.fault, self.seen = fault, []
+
+    def Explain(self, request, context):
+        self.metadata, self.seconds = dict(context.invocation_metadata()), context.time_remaining()
+        return self._answer(request, context) or context.abort(StatusCode.UNAVAILABLE, "Not loaded yet.")
+
+    def ExplainStream(self, messages, context):
+        self.metadata = dict(context.invocation_metadata())
+        for message in messages:
+            if not message.request.inputs:
+                yield pb.ExplainStreamResponse(code=StatusCode.INVALID_ARGUMENT.value[0])
+            elif response := self._answer(message.request, context):
+                yield pb.ExplainStreamResponse(response=response)
+            else:
+                yield pb.ExplainStreamResponse(code=StatusCode.UNAVAILABLE.value[0], message="Not loaded yet.")
+
+    def _answer(self, request, context):
+        self.seen.append(number := int.from_bytes(request.inputs[0].tensor.data[:8], "little"))
+        if (fault := self.fault(number)) == SILENCE:
+            wait_until(lambda: not context.is_active())
+        elif isinstance(fault, tuple):
+            context.abort(*fault)
+        return None if fault else pb.ExplainResponse(explanations=[{"predicted": number}])
+
+
+@contextlib.contextmanager
+def scripted(fault=lambda _: None, address="127.0.0.1:0", credentials=None):
+    server, script = grpc.server(ThreadPoolExecutor(8)), Scripted(fault)
+    rpc.add_ExplainServiceServicer_to_server(script, server)
+    port = server.add_secure_port(address, credentials) if credentials else server.add_insecure_port(address)
+    script.address = f"127.0.0.1:{port}"
+    server.start()
+    try:
+        yield script
+    finally:
+        server.stop(0).wait()
+
+
+def in_turn(faults):
+    remaining = iter(faults)
+    return lambda _: next(remaining, None)
+
+
+def numbers(results):
+    return [type(result.error) if result.error else result.predicted for result in results]
+
+
+@pytest.fixture(autouse=True, scope="module")
+def short_pauses():
+    with pytest.MonkeyPatch.context() as patch:
+        for name, seconds in (("_FIRST_PAUSE", 0.002), ("_LONGEST_PAUSE", 0.05), ("_UNREACHABLE_SECONDS", 0.2)):
+            patch.setattr(retries, name, seconds)
+        yield
+
+
+def test_a_call_is_retried_only_where_that_can_help(connect):
+    refusal = (StatusCode.RESOURCE_EXHAUSTED, "Too large.")
+    with scripted(in_turn([LOADING, DRAIN, CANCEL, None, refusal])) as server, connect(server.address) as client:
+        assert client.explain("m", 7).predicted == 7
+        assert 200 < server.seconds < 310
+        with pytest.raises(gradserve.ResourceExhausted):
+            client.explain("m", 8)
+        assert server.seen == [7, 7, 7, 7, 8]
+
+
+@pytest.mark.parametrize(
+    ("fault", "error", "message"),
+    [(LOADING, gradserve.Unavailable, "127.0.0.1.*Not loaded"), (SILENCE, gradserve.DeadlineExceeded, None)],
+)
+def test_the_clients_timeout_ends_every_wait(connect, fault, error, message, monkeypatch):
+    monkeypatch.setattr(retries, "_FIRST_PAUSE", 0.2)
+    with scripted(lambda _: fault) as server, connect(server.address, timeout=0.4) as client:
+        with pytest.raises(error, match=message):
+            client.explain("m", 0)
+        with pytest.raises(error, match=message):
+            list(client.explain_stream("m", itertools.count()))
+
+
+def test_a_streams_own_timeout_covers_all_of_it(connect):
+    with scripted() as server, connect(server.address) as client, pytest.raises(gradserve.DeadlineExceeded):
+        list(client.explain_stream("m", itertools.count(), timeout=0.2))
+
+
+def test_neither_a_slow_source_nor_a_slow_caller_is_the_servers_silence(connect):
+    def source():
+        yield from (0, 1)
+        time.sleep(1.2)
+        yield 2
+
+    with scripted() as server, connect(server.address, timeout=0.5) as client:
+        results = client.explain_stream("m", source())
+        first = next(results)
+        time.sleep(0.6)
+        assert numbers([first, *results]) == [0, 1, 2]
+
+
+def test_an_address_where_nothing_listens_is_named(connect):
+    with connect(address := free_address(), timeout=None) as client:
+        for call in (client.list_models, lambda: list(client.explain_stream("m", [0]))):
+            with pytest.raises(gradserve.Unavailable, match=f"Cannot reach a gradserve server at {address}"):
+                call()
+
+
+def test_a_call_with_its_own_timeout_waits_for_the_server(connect):
+    with connect(address := free_address()) as client, ThreadPoolExecutor() as pool:
+        waiting = pool.submit(client.explain, "m", 3, timeout=60)
+        time.sleep(0.4)
+        with scripted(address=address):
+            assert waiting.result().predicted == 3
+
+
+@settings(max_examples=20)
+@given(
+    samples=st.lists(st.integers(0, 999) | st.just("bad"), max_size=30),
+    faults=st.lists(st.sampled_from([None, None, None, LOADING, DRAIN, CANCEL]), max_size=20),
+    breaks=st.sets(st.integers(0, 20), max_size=2),
+)
+def test_each_sample_gets_one_result_whatever_the_faults(connect, samples, faults, breaks):
+    for place in breaks:
+        faults.insert(place, BREAK)
+    with scripted(in_turn(faults)) as server, connect(server.address) as client:
+        results = numbers(client.explain_stream("m", samples))
+    assert results == [gradserve.InvalidArgument if one == "bad" else one for one in samples]
+
+
+def test_a_sample_that_always_breaks_the_stream_fails_alone(connect):
+    with scripted(lambda number: BREAK if number == 5 else None) as server, connect(server.address) as client:
+        assert numbers(client.explain_stream("m", range(9))) == [0, 1, 2, 3, 4, gradserve.Internal, 6, 7, 8]
+        assert server.seen.count(5) <= 4
+
+
+def test_a_source_that_is_blocked_through_a_restart_loses_nothing(connect):
+    waiting = queue.Queue()
+    with connect(address := free_address()) as client, ThreadPoolExecutor() as pool:
+        results = client.explain_stream("m", iter(lambda: waiting.get(timeout=60), None))
+        with scripted(in_turn([None, SILENCE]), address) as server:
+            waiting.put(0)
+            assert next(results).predicted == 0
+            waiting.put(1)
+            second = pool.submit(next, results)
+            wait_until(lambda: server.seen == [0, 1])
+        time.sleep(0.4)  # Longer than a new stream would wait.
+        with scripted(address=address):
+            assert second.result(60).predicted == 1
+            for last in (2, 3, None):
+                waiting.put(last)
+            assert numbers(results) == [2, 3]
+
+
+@pytest.mark.parametrize(("size", "most"), [(1, 512), (2**17, 64)])
+def test_a_stalled_caller_stops_the_source(connect, size, most):
+    read = []
+    source = (read.append(number) or np.full(size, number) for number in itertools.count())
+    with scripted() as server, connect(server.address) as client:
+        results = client.explain_stream("m", source)
+        assert next(results).predicted == 0
+        wait_until(lambda: len(read) >= most)
+        time.sleep(0.2)
+        assert len(read) <= most + 1
+        assert numbers(itertools.islice(results, most + 10)) == list(range(1, most + 11))
+        results.close()
+
+
+def test_closing_the_client_ends_its_stream_and_threads(connect):
+    before = set(threading.enumerate())
+    with scripted(in_turn([None, SILENCE])) as server, connect(server.address) as client:
+        results = client.explain_stream("m", itertools.count())
+        next(results)
+        client.close()
+        with pytest.raises(gradserve.Error, match="closed"):
+            next(results)
+    wait_until(lambda: not [one for one in set(threading.enumerate()) - before if "Pool" not in one.name], 20)
+
+
+def test_tls_and_a_token(connect):
+    own = (authority := trustme.CA()).issue_cert("127.0.0.1")
+    identity = grpc.ssl_server_credentials([(own.private_key_pem.bytes(), own.cert_chain_pems[0].bytes())])
+    trust = grpc.ssl_channel_credentials(authority.cert_pem.bytes())
+    with (
+        scripted(credentials=identity) as server,
+        connect(server.address, token="secret\n", credentials=trust) as client,
+    ):
+        for call in (lambda: [client.explain("m", 1)], lambda: client.explain_stream("m", [1])):
+            server.metadata = {}
+            assert numbers(call()) == [1]
+            assert server.metadata["authorization"] == "Bearer secret"
+    with pytest.raises(gradserve.InvalidArgument, match="one line"), connect(token="one\ntwo"):
+        pass
+
+
+def test_calls_are_spread_over_a_names_addresses(connect):
+    with scripted() as one, scripted() as other, connect(f"ipv4:{one.address},{other.address}") as client:
+        wait_until(lambda: client.explain("m", 0) and one.seen and other.seen, 20)
