@@ -3,7 +3,7 @@ BIN := .venv/bin
 PROTO_BIN := .venv-protos/bin
 STUBS ?= client
 
-.PHONY: demo test lint stubs check-stubs sweep soak bench check-install check-image
+.PHONY: demo test lint stubs check-stubs sweep soak bench bench-features bench-peers agreement check-install check-image
 
 demo: .venv/.installed
 	@$(BIN)/gradserve demo
@@ -17,8 +17,16 @@ sweep: .venv/.installed
 soak: .venv/.installed
 	$(BIN)/python -m benchmarks.soak
 
-bench: .venv/.installed
-	$(BIN)/python -m benchmarks.latency
+# Only a whole run replaces the chart in docs/.
+bench: .venv/.installed bench-peers
+	$(BIN)/python -m benchmarks.compare $(or $(ARGS),--chart docs/performance.svg)
+
+bench-peers: build/peers/tensorflow/.installed build/peers/torch/.installed
+
+agreement: .venv/.installed build/peers/torch/.installed
+	$(BIN)/python -m benchmarks.agreement
+
+bench-features: .venv/.installed
 	$(BIN)/python -m benchmarks.features
 	$(BIN)/python -m benchmarks.transport
 
@@ -47,6 +55,11 @@ check-install:
 .venv/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@
+
+build/peers/%/.installed: benchmarks/peers/%.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --requirement $<
 	touch $@
 
 # Stubs need a runtime as new as their generator, so this is the oldest that the client supports.
