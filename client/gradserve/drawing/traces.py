@@ -49,9 +49,9 @@ def plot(scene: Scene, width: int, max_height: int, names: Sequence[str]) -> tup
     def column_of(step: float) -> int:
         return left + min(max(round(step / max(steps - 1, 1) * (columns - 1)), 0), columns - 1)
 
-    for region in scene.regions:
-        corners = (column_of(region.start[0] - 0.5), 0), (column_of(region.stop[0] - 0.5), height - 1)
-        cv2.rectangle(pixels, *corners, canvas.OUTLINE)
+    for region in scene.regions:  # Bars, since an outline would hide a narrow region.
+        span = slice(column_of(region.start[0] - 0.5), column_of(region.stop[0] - 0.5) + 1)
+        pixels[:4, span] = pixels[height : height + 4, span] = canvas.OUTLINE
     for step in range(0, steps, _round_up(steps * _TICK_SPACING / columns)):
         x, length = column_of(step), canvas.text_width(str(step))
         pixels[height : height + 4, x] = canvas.GREY

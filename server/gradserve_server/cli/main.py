@@ -9,7 +9,7 @@ from pathlib import Path
 
 from gradserve import Error
 from gradserve.client import DEFAULT_ADDRESS
-from gradserve_server.cli import connection
+from gradserve_server.cli import connection, explain_flags
 
 _SOURCE_HELP = (
     "a .keras or .h5 file, a model.json with its weights, a SavedModel folder, a keras-hub preset "
@@ -46,6 +46,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     serve.add_argument("--log-format", choices=["text", "json"], default="text", help="default: %(default)s")
     serve.add_argument("--log-requests", action="store_true", help="log each request's id, model, code and time")
+
+    explain = commands.add_parser("explain", parents=[connection.flags()], help="write maps and pictures for files")
+    explain_flags.add_flags(explain)
 
     inspect = commands.add_parser("inspect", parents=[model_options], help="show a model's inputs, outputs and layers")
     inspect.add_argument("source", metavar="SOURCE", help=f"{_SOURCE_HELP}; or a model's name in --config")

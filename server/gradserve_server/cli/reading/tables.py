@@ -1,0 +1,227 @@
+"""Finds the numbers in a text table as people save it, and the header above them."""
+
+import csv
+import math
+import re
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from gradserve import InvalidArgument
+from gradserve.results import Array
+from gradserve_server.errors import quote
+
+TIME_NAME = re.compile(
+    r"(?i)(elapsed[ _]?)?(t|time(stamp|step)?|date(time)?|index|idx|(sample|step|frame|second|sec)s?|ms|unnamed)"
+    r"(?![a-z0-9])"
+)
+_SEPARATORS = "\t;,| "
+_BLANK = _SEPARATORS + "\N{NO-BREAK SPACE}"
+_NUMBER = re.compile(r"[-+]?([0-9]+(\.[0-9]*|,[0-9]+)?|[.,][0-9]+)([eE][-+]?[0-9]+)?")
+_MISSING = re.compile(r"(?i)|[-+]?(nan|inf(inity)?)|n/?a|null|none|[-?.]|#[a-z/0]+[!?]?")
+_GROUPED = re.compile(r"[-+]?[1-9][0-9]{0,2},[0-9]{3}")
+_TRIAL_LINES = 9
+_TRIAL_CHARACTERS = 400
+
+
+@dataclass(frozen=True, slots=True)
+class Table:
+    numbers: Array
+    """(row, column), with NaN for whatever is not a number."""
+    names: list[str]
+    """One for each column, or none."""
+    text_columns: frozenset[int]
+    separator: str
+    lines: list[str]
+    line_numbers: list[int]
+
+    def cell(self, row: int, column: int) -> str:
+        cells = _split(self.lines[row], self.separator)
+        return cells[column] if column < len(cells) else ""
+
+    def place(self, row: int, column: int) -> str:
+        """As an editor counts."""
+        name = f" ({quote(self.names[column])})" if self.names and self.names[column] else ""
+        return f"Row {self.line_numbers[row]}, column {column + 1}{name}"
+
+
+def parse(text: str, decimal: str | None, *, lone_channel: bool) -> Table:
+    """`lone_channel` says that lines such as `1,5` may be one number each."""
+    if "\0" in text:
+        raise InvalidArgument("It is not UTF-8 text. Save it as CSV in UTF-8, or as .npy.")
+    every_line = text.replace("\N{MINUS SIGN}", "-").split("\n")
+    line_numbers = [number for number, line in enumerate(every_line, 1) if line.strip(_BLANK)]
+    lines = [every_line[number - 1] for number in line_numbers]
+    # The lower half is clear of any title and header.
+    trial = lines[len(lines) // 2 :: max(len(lines) // (2 * _TRIAL_LINES), 1)]
+    separator = max(_SEPARATORS, key=lambda one: _fit(trial, one))
+    if separator == "," and (
+        decimal == "," or (lone_channel and not decimal and _has_lone_decimals(lines, line_numbers))
+    ):
+        separator = "," if '"' in text else "\t"
+    rows = [_split(line, separator) for line in trial]
+    patterns = [_pattern(row) for row in rows]
+    pattern = statistics.mode(patterns or [""])
+    if "9" not in pattern:
+        example = f" Row {line_numbers[len(lines) // 2]} is {quote(trial[0])}." if lines else ""
+        raise InvalidArgument(f"It holds no rows of numbers.{example}")
+    start, names = _find_header(lines, separator, pattern)
+    lines, line_numbers = lines[start:], line_numbers[start:]
+    text_columns = frozenset(
+        n for n in range(len(pattern)) if {one[n : n + 1] for one in patterns} <= {"a", "_", ""} and pattern[n] == "a"
+    )
+    marks = {mark for row in rows for cell in row for mark in ",." if mark in cell and _NUMBER.fullmatch(cell)}
+    numbers = _read_quickly(lines, separator, decimal or ("," if "," in marks else "."), len(rows[0]), text_columns)
+    is_plain = numbers is not None
+    if numbers is None:
+        numbers = _read_cell_by_cell(lines, line_numbers, separator, max(len(pattern), len(names)))
+    width = max(len(pattern), len(names), int(np.flatnonzero(np.isfinite(numbers).any(axis=0)).max(initial=0)) + 1)
+    numbers = np.pad(numbers, [(0, 0), (0, max(width - numbers.shape[1], 0))], constant_values=np.nan)[:, :width]
+    names += [""] * (width - len(names) if names else 0)
+    table = Table(numbers, names, text_columns, separator, lines, line_numbers)
+    if not is_plain:
+        _refuse_mixed_marks(table, decimal)
+    if not decimal and separator != ";" and ("," in marks or not is_plain):
+        _refuse_grouped_thousands(table)
+    return table
+
+
+def _split(line: str, separator: str) -> list[str]:
+    if separator == " ":
+        line = " ".join(line.split())
+    try:
+        return [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]
+    except csv.Error:  # A cell too long to be a number.
+        return [line]
+
+
+def _pattern(cells: Sequence[str]) -> str:
+    """9 for a number, a for text and _ for a missing value, up to the last cell that holds anything."""
+    kinds = ("9" if _NUMBER.fullmatch(cell) else "_" if _MISSING.fullmatch(cell) else "a" for cell in cells)
+    return "".join(kinds)[: max((column + 1 for column, cell in enumerate(cells) if cell), default=0)]
+
+
+def _fit(lines: Sequence[str], separator: str) -> tuple[float, int]:
+    """The share of cells that a separator makes numbers of, and how many."""
+    kinds = "".join(_pattern(_split(line[:_TRIAL_CHARACTERS], separator)) for line in lines)
+    numbers = kinds.count("9")
+    return numbers / (numbers + kinds.count("a") or 1), numbers
+
+
+def _has_lone_decimals(lines: list[str], line_numbers: list[int]) -> bool:
+    """Whether lines such as `1,5` are numbers with decimal commas, rather than an index and a value."""
+    numeric = [(number, line.strip()) for number, line in zip(line_numbers, lines, strict=True)]
+    numeric = [(number, line) for number, line in numeric if _NUMBER.fullmatch(line)]
+    if 2 * len(numeric) < len(lines) or any(re.search(r",[0-9]+,|,[-+]", line) for line in lines[len(lines) // 2 :]):
+        return False
+    wholes = [float(line.partition(",")[0] or 0) for _, line in numeric]
+    if all("," in line for _, line in numeric) and (np.diff(wholes) > 0).all():
+        if "," in lines[0] and not _NUMBER.fullmatch(lines[0].strip()):  # A header of two names.
+            return False
+        raise InvalidArgument(
+            f"Row {numeric[0][0]}, column 1: {quote(numeric[0][1])} could be one number, or an index and a value. "
+            "Say which with `--decimal ,` or `--decimal .`"
+        )
+    return True
+
+
+def _find_header(lines: list[str], separator: str, pattern: str) -> tuple[int, list[str]]:
+    """Returns the first line of data, and the columns' names.
+
+    A damaged row just above the first sound one counts as data, so that it is reported and not skipped.
+    """
+    start, headers = None, []
+    for number, line in enumerate(lines):
+        cells = _split(line.removeprefix("# "), separator)
+        kinds = _pattern(cells)
+        if kinds == pattern and not line.startswith("# "):
+            break
+        counts_columns = kinds == f"_{pattern[1:]}" and not cells[0] and is_counting(cells[1 : len(kinds)])
+        if line.startswith("# ") or TIME_NAME.match(cells[0]) or counts_columns or ("a" in kinds and "9" not in kinds):
+            if "a" in kinds and len(kinds) < len(pattern) - 1:  # A title.
+                continue
+            start = None
+            headers.append(cells[: len(kinds)])
+        elif "a" not in kinds:
+            break
+        elif start is None and len(kinds) >= len(pattern):
+            start = number
+    # Of several lines, such as groups, names and units, the names differ most from each other.
+    names = max(reversed(headers), key=lambda cells: (len(cells) == len(pattern), len(set(cells))), default=[])
+    if len(names) == len(pattern) - 1 and len(names):  # R names no index column.
+        names = ["", *names]
+    is_title = len(names) != len(pattern) and (separator == " " or len(names) < len(pattern) or len(pattern) == 1)
+    return number if start is None else start, [] if is_title else names
+
+
+def is_counting(cells: Sequence[str]) -> bool:
+    """Whether they number the columns, as pandas does for want of names."""
+    return bool(cells) and any(list(cells) == [str(first + n) for n in range(len(cells))] for first in (0, 1))
+
+
+def _read_quickly(lines: list[str], separator: str, decimal: str, width: int, text: frozenset[int]) -> Array | None:
+    """Four times as fast as `numpy.loadtxt`, and frees the GIL. None unless all rows are as wide and well formed."""
+    import pyarrow.csv
+
+    if width > len(lines) or separator == decimal:
+        return None
+    if separator == " ":
+        lines = [" ".join(line.split()) for line in lines]
+    types = {str(column): pyarrow.string() if column in text else pyarrow.float64() for column in range(width)}
+    try:
+        table = pyarrow.csv.read_csv(
+            pyarrow.BufferReader("\n".join(lines).encode()),
+            pyarrow.csv.ReadOptions(use_threads=False, column_names=list(types)),
+            pyarrow.csv.ParseOptions(delimiter=separator),
+            pyarrow.csv.ConvertOptions(column_types=types, decimal_point=decimal),
+        )
+    except pyarrow.ArrowInvalid:
+        return None
+    numbers = np.full((width, table.num_rows), np.nan)
+    for column in set(range(width)) - text:
+        numbers[column] = table.column(column).to_numpy()
+    return numbers.T if table.num_rows == len(lines) else None
+
+
+def _read_cell_by_cell(lines: list[str], line_numbers: list[int], separator: str, width: int) -> Array:
+    numbers = np.full((len(lines), width), np.nan)
+    for row, line in enumerate(lines):
+        cells = _split(line, separator)
+        if extra := next((column for column in range(width, len(cells)) if cells[column]), None):
+            raise InvalidArgument(
+                f"Row {line_numbers[row]}, column {extra + 1} holds {quote(cells[extra])}, but other rows end at "
+                f"column {width}. Check that row's separators."
+            )
+        values = [float(cell.replace(",", ".")) if _NUMBER.fullmatch(cell) else math.nan for cell in cells[:width]]
+        numbers[row, : len(values)] = values
+    return numbers
+
+
+def _first_number_with(table: Table, mark: str, unless: re.Pattern[str] | None = None) -> tuple[int, int] | None:
+    for row, line in enumerate(table.lines):
+        if mark in line and (mark != table.separator or '"' in line):
+            for column, cell in enumerate(_split(line, table.separator)):
+                is_number = mark in cell and column not in table.text_columns and _NUMBER.fullmatch(cell)
+                if is_number and not (unless and unless.fullmatch(cell)):
+                    return row, column
+    return None
+
+
+def _refuse_mixed_marks(table: Table, decimal: str | None) -> None:
+    found = {mark: place for mark in ".," if (place := _first_number_with(table, mark))}
+    first = decimal or min(found, key=found.__getitem__, default=".")
+    if other := found.get("." if first == "," else ","):
+        raise InvalidArgument(
+            f"{table.place(*other)} holds {quote(table.cell(*other))}, but the decimal mark is otherwise {first!r}. "
+            "Use one mark, and no thousands separators."
+        )
+
+
+def _refuse_grouped_thousands(table: Table) -> None:
+    if (place := _first_number_with(table, ",")) and not _first_number_with(table, ",", unless=_GROUPED):
+        raise InvalidArgument(
+            f"{table.place(*place)} holds {quote(table.cell(*place))}, whose comma could mark decimals or thousands. "
+            "Give `--decimal ,` or save it without thousands separators."
+        )
