@@ -5,7 +5,8 @@ from typing import Any, Unpack
 
 from gradserve import ModelInfo, Options, Result
 from gradserve.options import OptionKeywords
-from gradserve.samples import Batch, Entry, Sample, batch_entries, sample_entries
+from gradserve.results import with_sample
+from gradserve.samples import Batch, Entry, Sample, batch_entries, sample_entries, with_samples
 from gradserve_server.engines import conversion
 from gradserve_server.models.jobs import Job
 from gradserve_server.models.opening import open_model
@@ -32,11 +33,12 @@ class Explainer:
 
     def explain(self, sample: Sample, **options: Unpack[OptionKeywords]) -> Result:
         """As `gradserve.Client.explain`."""
-        return self._explain(sample_entries(sample), 1, Options(**options))[0]
+        return with_sample(self._explain(sample_entries(sample), 1, Options(**options))[0], sample)
 
     def explain_batch(self, batch: Batch, **options: Unpack[OptionKeywords]) -> list[Result]:
         """As `gradserve.Client.explain_batch`."""
-        return self._explain(*batch_entries(batch), Options(**options))
+        entries, count = batch_entries(batch)
+        return with_samples(self._explain(entries, count, Options(**options)), batch, entries)
 
     def _explain(self, entries: list[Entry], count: int, options: Options) -> list[Result]:
         job = Job(Plan(self._model, options), entries, count)

@@ -10,6 +10,9 @@ import tensorflow as tf
 from gradserve_server import metrics
 from gradserve_server.errors import LoadError, suggest
 
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_LARGEST_REUSED_BYTES = 32 * 2**20
+
 
 def choose_device(wanted: str | None) -> str:
     """Returns `wanted`, else the first GPU, else the CPU, with TensorFlow set up for exact float32."""
@@ -26,6 +29,13 @@ def choose_device(wanted: str | None) -> str:
             lambda: tf.config.experimental.get_memory_info(device)["current"]
         )
     return device
+
+
+def reuse_large_buffers() -> None:
+    """Or glibc may return each request's buffers to the system, which doubles the cost of receiving an image."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, _LARGEST_REUSED_BYTES)
+        ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 2 * _LARGEST_REUSED_BYTES)
 
 
 def release_memory() -> None:

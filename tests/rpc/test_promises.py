@@ -53,7 +53,7 @@ def test_a_reply_can_be_audited(server):
     info = server.client.get_model("series")
     assert (reply.request_id, reply.model, reply.model_version) == ("mine", "series", 1)
     assert (reply.fingerprint, reply.engine) == (info.fingerprint, info.engine)
-    resolved = {"layer": "features", "output": "final", "method": "gradcam", "score": "logit"}
+    resolved = {"layer": "features", "output": "final", "method": "gradcam", "score": "logit", "format": "float32"}
     assert reply.options == pb.Options(normalize=True, resize=True, **resolved)
     assert len({server.client.explain("series", SERIES).request_id for _ in range(3)}) == 3
 
@@ -180,7 +180,7 @@ def test_1000_mixed_requests_compile_nothing(server):
     assert metric(server, "gradserve_compilations_total") == before > 0
 
     assert server.client.explain("series", SERIES, layer="early").engine == "graph"
-    assert metric(server, "gradserve_compilations_total") == before + 1
+    assert metric(server, "gradserve_compilations_total") == before + 2  # Its trunk and its head.
 
 
 def test_a_deterministic_model_gives_the_same_bytes_under_load(client):
@@ -218,6 +218,6 @@ def test_metrics_count_what_happened_and_hold_no_callers_text(server):
     assert "secret" not in repr(everything)
     assert metric(server, "gradserve_requests_total", model="_unknown", code="NOT_FOUND") >= 1
     assert metric(server, "gradserve_model_info", model="xla", version="1", engine="xla") == 1
-    assert [one.value for one in everything if one.name == "gradserve_queue_depth"] == [0] * 10
+    assert [one.value for one in everything if one.name == "gradserve_queue_depth"] == [0] * 11
     bounds = {one.labels["le"] for one in everything if one.name == "gradserve_request_duration_seconds_bucket"}
     assert {"0.0001", "10.0"} <= bounds

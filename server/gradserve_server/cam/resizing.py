@@ -1,12 +1,14 @@
 """Brings a map from its layer's resolution to its input's."""
 
+import functools
 from collections.abc import Sequence
 
 import cv2
 import numpy as np
-import scipy.ndimage
 
 from gradserve.results import Array
+
+_LONGEST_KEPT = 2**14
 
 
 def resize(heatmap: Array, size: tuple[int, ...]) -> Array:
@@ -14,11 +16,19 @@ def resize(heatmap: Array, size: tuple[int, ...]) -> Array:
     if heatmap.shape == size:
         return heatmap
     if len(size) == 1:
-        steps = np.arange(size[0]) * ((len(heatmap) - 1) / max(size[0] - 1, 1))
-        return np.interp(steps, np.arange(len(heatmap)), heatmap).astype(np.float32)
+        steps = _kept_steps if size[0] <= _LONGEST_KEPT else _steps
+        return np.interp(*steps(len(heatmap), size[0]), heatmap).astype(np.float32)
     if len(size) == 2:
         return cv2.resize(heatmap, size[::-1], interpolation=cv2.INTER_LINEAR)
-    return scipy.ndimage.zoom(heatmap, np.divide(size, heatmap.shape), order=1, mode="nearest", grid_mode=True)
+    slices = np.stack([resize(one, size[1:]) for one in heatmap])
+    return resize(slices.reshape(len(slices), -1), (size[0], slices[0].size)).reshape(size)
+
+
+def _steps(own: int, wanted: int) -> tuple[Array, Array]:
+    return np.linspace(0, own - 1, wanted), np.arange(own, dtype=np.float64)
+
+
+_kept_steps = functools.lru_cache(64)(_steps)
 
 
 def resize_into(heatmap: Array, size: tuple[int, ...], spans: Sequence[tuple[float, float]]) -> Array:

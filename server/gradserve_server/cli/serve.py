@@ -1,10 +1,12 @@
 """`gradserve serve`."""
 
 import argparse
+import gc
 import logging
 import os
 import signal
 
+import loky
 import uvloop
 from pythonjsonlogger.json import JsonFormatter
 
@@ -13,6 +15,8 @@ from gradserve_server.errors import LoadError
 from gradserve_server.rpc.access import Access
 
 READY = "Ready on "
+# A start makes millions of objects that stay, so until it is over the garbage collector runs seldom.
+_STARTING_THRESHOLD, _SERVING_THRESHOLD = 50_000, gc.get_threshold()[0]
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -26,6 +30,11 @@ def run(arguments: argparse.Namespace) -> None:
     _set_up_logging(arguments)
     tls_files = (arguments.tls_cert, arguments.tls_key, arguments.tls_client_ca)
     access = Access(arguments.listen, *tls_files, arguments.token_file, arguments.allow_unauthenticated)
+
+    # TensorFlow and OpenCV count the machine's cores, and not the share of them that a container is allowed.
+    for name in ("TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS", "OPENCV_FOR_THREADS_NUM"):
+        os.environ.setdefault(name, str(loky.cpu_count()))
+    gc.set_threshold(_STARTING_THRESHOLD)
 
     from gradserve_server.rpc.server import Server  # Slow: it imports TensorFlow.
 
@@ -56,6 +65,7 @@ def _set_up_logging(arguments: argparse.Namespace) -> None:
 
 
 def _announce(address: str, metrics_address: str) -> None:
+    gc.set_threshold(_SERVING_THRESHOLD)
     print(f"{READY}{address} with metrics at http://{metrics_address}/metrics", flush=True)
 
 

@@ -6,13 +6,14 @@ import hashlib
 import logging
 import os
 import uuid
+import zlib
 from importlib.metadata import version
 from pathlib import Path
 
 import platformdirs
 
 _MAX_BYTES = 4 * 2**30
-_CHECKSUM_BYTES = hashlib.sha256().digest_size
+_CHECKSUM_BYTES = 4
 _LIBRARIES = ("ai-edge-litert", "keras", "tensorflow", "tf-keras")
 
 log = logging.getLogger(__name__)
@@ -32,7 +33,7 @@ def read(*key: object) -> bytes | None:
         return None
     with contextlib.suppress(OSError):  # A read-only cache still serves.
         os.utime(path)
-    return content if hashlib.sha256(content).digest() == checksum else None
+    return content if _checksum(content) == checksum else None
 
 
 def write(content: bytes, *key: object) -> None:
@@ -40,11 +41,15 @@ def write(content: bytes, *key: object) -> None:
         folder().mkdir(parents=True, exist_ok=True)
         partial = folder() / f"{uuid.uuid4().hex}.entry"
         with partial.open("wb") as file:
-            file.writelines([hashlib.sha256(content).digest(), content])
+            file.writelines([_checksum(content), content])
         partial.replace(_path(key))
         _drop_least_recently_used()
     except OSError as error:
         _warn_once(folder(), error.strerror)
+
+
+def _checksum(content: bytes) -> bytes:
+    return zlib.crc32(content).to_bytes(_CHECKSUM_BYTES)
 
 
 @functools.cache

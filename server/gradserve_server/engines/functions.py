@@ -1,6 +1,7 @@
 """The plain graph: TensorFlow's own kernels."""
 
 import functools
+import json
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,7 +11,8 @@ import tensorflow as tf
 from gradserve.results import Array
 from gradserve_server import metrics
 from gradserve_server.cam.methods import METHODS, rectify
-from gradserve_server.engines.program import VIEWS, Cut, Executable, Program, questions_spec, specs_of
+from gradserve_server.engines import cache
+from gradserve_server.engines.program import VIEWS, Cut, Executable, Program, questions_spec
 
 _NO_VECTOR = np.zeros((1, 1), np.float32)
 
@@ -59,6 +61,9 @@ class PlainGraph:
     def ablated(self, cut: Cut, question: Array, mask: Array | None, vector: Array | None, dropped: Array) -> Array:
         return self._ablated(question, *self._or_blanks(mask, vector), dropped, *cut)[0].numpy()
 
+    def free_trunk(self) -> None:
+        vars(self).pop("_trunk", None)
+
     def _or_blanks(self, mask: Array | None, vector: Array | None) -> tuple[Array, Array]:
         return self._no_mask if mask is None else mask, _NO_VECTOR if vector is None else vector
 
@@ -80,9 +85,16 @@ class PlainGraph:
             [*self._asking(1), tf.TensorSpec((None, None)), *self._cut_specs],
         )
 
-    @property
+    @functools.cached_property
     def _cut_specs(self) -> list[tf.TensorSpec]:
-        return specs_of(self._trunk.concrete.outputs)
+        """Kept in the cache, since tracing a trunk for these alone is a tenth of a warm start."""
+        if (kept := cache.read(*(key := (self._program.key, "cut")))) is None:
+            specs = [
+                (None if tensor.shape.rank is None else list(tensor.shape), tensor.dtype.name)
+                for tensor in self._trunk.concrete.outputs
+            ]
+            cache.write(kept := json.dumps(specs).encode(), *key)
+        return [tf.TensorSpec(shape, dtype) for shape, dtype in json.loads(kept)]
 
     def _asking(self, batch: int | None) -> list[tf.TensorSpec]:
         return [questions_spec(batch), self._program.mask, tf.TensorSpec((None, None))]

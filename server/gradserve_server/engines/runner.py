@@ -36,9 +36,9 @@ class Ask:
     vector: Array | None = None
 
     @functools.cached_property
-    def is_simple(self) -> bool:
-        """Whether one run of an engine answers it."""
-        return self.count == 1 and self.method == DEFAULT_METHOD and self.mask is None and self.vector is None
+    def is_usual(self) -> bool:
+        """Whether an engine's own trunk and head are all that it takes."""
+        return self.method == DEFAULT_METHOD and self.mask is None and self.vector is None
 
     @functools.cached_property
     def kind(self) -> tuple[object, ...]:
@@ -58,6 +58,7 @@ class RawMap(NamedTuple):
     heatmap: Array
     target: int
     score: float
+    peak: float
 
 
 class Answer(NamedTuple):
@@ -89,6 +90,8 @@ class Runner:
         self.plain.head(self._trial_cut, sample_questions(1), False)
         _ = self._ablation.runs_in_batches
         del self._trial_cut
+        if not any_shape and all(choice.engine != "graph" for choice in self.choices.values()):
+            self.plain.free_trunk()
         _warm_methods(self.program.device)
 
     def choice_for(self, shapes: SampleShapes) -> race.Choice:
@@ -115,7 +118,7 @@ class Runner:
         inputs = [_stack(column) for column in zip(*[work.inputs for work in padded], strict=True)]
         asks = [work.ask for work in padded]
         questions = np.array([ask.question for ask in asks], np.float32)
-        if all(ask.is_simple for ask in asks):
+        if all(ask.is_usual and ask.count == 1 for ask in asks):
             return _answers(executable.answer(inputs, questions), len(works))
 
         ask_head = functools.partial(self._ask_head, executable, executable.trunk(inputs), asks, go_on)
@@ -152,8 +155,9 @@ class Runner:
 
 def _answers(results: list[Array], count: int) -> list[Answer]:
     maps, summaries, rankings, *outputs = results
+    peaks = maps.reshape(len(maps), -1).max(axis=1, initial=-np.inf).tolist()
     return [
-        Answer([RawMap(maps[row], int(target), score)], rankings[row], [output[row] for output in outputs])
+        Answer([RawMap(maps[row], int(target), score, peaks[row])], rankings[row], [output[row] for output in outputs])
         for row, (target, score) in enumerate(summaries[:count].tolist())
     ]
 

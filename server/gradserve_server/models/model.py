@@ -7,7 +7,6 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
 import tensorflow as tf
 
 from gradserve import InvalidArgument, LayerInfo, ModelInfo, OutputInfo, ResourceExhausted
@@ -151,8 +150,8 @@ class Model:
         )
 
     def _checked(self, answer: Answer) -> Answer | Exception:
-        finite = all(one.heatmap.size and math.isfinite(one.score + one.heatmap.max()) for one in answer.maps)
-        if finite and not np.isnan(answer.ranking).any():
+        finite = all(math.isfinite(one.score + one.peak) for one in answer.maps)
+        if finite and not math.isnan(answer.ranking[answer.ranking.argmax()]):  # NaN wins an argmax.
             return answer
         return InvalidArgument(
             f"Model {self.name!r} computes NaN, infinity or nothing at all from this sample. Check its scale and size."

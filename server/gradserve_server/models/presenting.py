@@ -46,7 +46,7 @@ def present(
     if size := _BYTES_PER_VALUE.get(options.format):
         heatmap = placement.place(raw.heatmap, sample, options, room and room // size)
         heatmap = heatmap if options.format == "float32" else np.rint(heatmap * 255).astype(np.uint8)
-    label, blank = output.label(raw.target), not raw.heatmap.any()
+    label, blank = output.label(raw.target), not raw.peak
     one = Map(heatmap, raw.target, label, raw.score, blank, placement.layer, placement.input, axes, regions)
     if not is_picture:
         return one

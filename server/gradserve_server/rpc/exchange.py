@@ -123,7 +123,8 @@ class Exchange:
             reply = response.SerializeToString()
         blanks = [one.blank for result in results for one in result.maps]
         series.maps.inc(len(blanks))
-        series.blank_maps.inc(sum(blanks))
+        if any(blanks):
+            series.blank_maps.inc(sum(blanks))
         seconds = (self._decode_seconds, ticket.queue_seconds, ticket.compute_seconds, time.perf_counter() - start)
         for stage, duration in zip(series.stages, seconds, strict=True):
             stage.observe(duration)

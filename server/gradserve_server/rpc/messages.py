@@ -1,12 +1,13 @@
 """The server's side of the protocol: reads requests and writes replies."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import TypeVar
 
 from google.protobuf.message import DecodeError, Message
 
-from gradserve import InvalidArgument, Map, ModelInfo, Result, wire
+from gradserve import InvalidArgument, Map, ModelInfo, Options, Result, wire
 from gradserve.results import Shape
 from gradserve.samples import Entry
 from gradserve.v1 import explain_pb2 as pb
@@ -35,7 +36,7 @@ def write_response(results: Sequence[Result], response: pb.ExplainResponse) -> N
     first = results[0]
     response.request_id, response.model, response.model_version = (first.request_id, first.model, first.model_version)
     response.fingerprint, response.engine = first.fingerprint, first.engine
-    wire.write_options(first.options, response.options)
+    response.options.CopyFrom(_options_message(first.options))
     for result in results:
         explanation = response.explanations.add(predicted=result.predicted, predicted_label=result.predicted_label)
         for one in result.maps:
@@ -46,6 +47,12 @@ def write_response(results: Sequence[Result], response: pb.ExplainResponse) -> N
                 wire.write_tensor(value, output.tensor)
         if result.box:
             explanation.box.CopyFrom(pb.Box(**result.box._asdict()))
+
+
+@functools.lru_cache(256)
+def _options_message(resolved: Options) -> pb.Options:
+    wire.write_options(resolved, message := pb.Options())
+    return message
 
 
 def _write_map(one: Map, message: pb.Map) -> None:

@@ -95,10 +95,15 @@ class Lane:
             taken = remaining[1][: room - len(works)]
             shares.append((self.waiting.popleft(), len(taken)))
             works += taken
-        if choice is None or not all(work.ask.is_simple and work.shapes == first.shapes for work in works):
+        if choice is None or not all(work.ask.is_usual and work.shapes == first.shapes for work in works):
             return route, shares, works, math.inf
         size = choice.batch_size_for(len(works))
-        return route, shares, works, choice.seconds[size] * math.ceil(len(works) / size)
+        return (
+            route,
+            shares,
+            works,
+            choice.seconds[size] * math.ceil(len(works) / size) * max(work.ask.count for work in works),
+        )
 
     def _compute(self, route: Route, shares: Shares, works: list[Work]) -> tuple[list[Answer | Exception], float]:
         def go_on() -> None:
