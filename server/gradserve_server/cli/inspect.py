@@ -16,6 +16,16 @@ _NAME = "mine"
 
 
 def run(arguments: argparse.Namespace) -> None:
+    model = open_source(arguments)
+    _print_model(model.info)
+    if model.name != arguments.source or not arguments.config:
+        print(f"\n{_starter_settings(model, arguments.source)}")
+    if arguments.engines:
+        _print_engines(model)
+
+
+def open_source(arguments: argparse.Namespace) -> Model:
+    """Opens a source, or the model of that name in the settings file, without building its engines."""
     logging.getLogger("tensorflow").setLevel(logging.ERROR)
     settings, folder = read_settings(arguments, {})
     name = arguments.source
@@ -25,20 +35,15 @@ def run(arguments: argparse.Namespace) -> None:
             argparse.Namespace(config=None, trust_code=arguments.trust_code), {name: arguments.source}
         )
     own = settings.models[name]
-    model = open_model(name, own.source, own, settings.limits, folder, warm=False)
-    _print_model(model.info)
-    if name != arguments.source or not arguments.config:
-        print(f"\n{_starter_settings(model, arguments.source)}")
-    if arguments.engines:
-        _print_engines(model)
+    return open_model(name, own.source, own, settings.limits, folder, warm=False)
 
 
 def _print_model(info: ModelInfo) -> None:
-    _print_table(
+    print_table(
         "Inputs",
         [(one.name, show(one.shape), one.dtype, "takes encoded images" * one.accepts_images) for one in info.inputs],
     )
-    _print_table(
+    print_table(
         "\nOutputs",
         [
             (one.name, show(one.shape), one.task or "cannot be explained", f"{one.classes} targets" * bool(one.task))
@@ -46,7 +51,7 @@ def _print_model(info: ModelInfo) -> None:
         ],
     )
     defaults = {one.default_layer for one in info.outputs}
-    _print_table(
+    print_table(
         "\nLayers (positions, channels)",
         [(one.name, show(one.shape), "<- default" * (one.name in defaults)) for one in info.layers],
     )
@@ -54,10 +59,10 @@ def _print_model(info: ModelInfo) -> None:
 
 def _starter_settings(model: Model, source: str) -> str:
     output = model.default_output
-    lines = ["# Starter settings, for --config", f"[models.{_NAME}]", f"source = {_toml(source)}"]
+    lines = ["# Starter settings, for --config", f"[models.{_NAME}]", f"source = {toml(source)}"]
     if len(model.outputs) > 1:
-        lines.append(f"output = {_toml(output.name)}")
-    lines += [f"layer = {_toml(output.default_layer.name)}", f"task = {_toml(output.scoring.task)}"]
+        lines.append(f"output = {toml(output.name)}")
+    lines += [f"layer = {toml(output.default_layer.name)}", f"task = {toml(output.scoring.task)}"]
     if model.settings.trust_code:
         lines.append("trust_code = true")
     if not output.labels:
@@ -78,14 +83,14 @@ def _print_engines(model: Model) -> None:
         else (trial.engine, f"{trial.seconds * 1000:.2f} ms", f"differs from the plain graph by {trial.difference:.1e}")
         for trial in trials
     ]
-    _print_table(f"\nEngines on {model.device}", rows)
+    print_table(f"\nEngines on {model.device}", rows)
     del trials
     model.warm()
     conversion.stop()
     print(f"Serving would use {model.info.engine}, with the batch sizes {list(model.info.batch_sizes)}.")
 
 
-def _print_table(title: str, rows: Sequence[Sequence[str]]) -> None:
+def print_table(title: str, rows: Sequence[Sequence[str]]) -> None:
     print(title)
     cells = [[cell if cell.isprintable() else repr(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
@@ -93,5 +98,5 @@ def _print_table(title: str, rows: Sequence[Sequence[str]]) -> None:
         print("  " + "  ".join(map(str.ljust, row, widths)).rstrip())
 
 
-def _toml(text: str) -> str:
+def toml(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)  # A JSON string is a TOML string.

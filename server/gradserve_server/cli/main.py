@@ -54,6 +54,21 @@ def _parser() -> argparse.ArgumentParser:
     inspect.add_argument("source", metavar="SOURCE", help=f"{_SOURCE_HELP}; or a model's name in --config")
     inspect.add_argument("--engines", action="store_true", help="build and time each engine, and fill the cache")
 
+    check = commands.add_parser("check", parents=[model_options], help="find the layer and method to serve")
+    check.add_argument("source", metavar="SOURCE", help=f"{_SOURCE_HELP}; or a model's name in --config")
+    check.add_argument("files", nargs="+", metavar="FILE", help="samples, as `gradserve explain` takes them")
+    check.add_argument("--layer", action="append", default=[], help="may be repeated; default: up to three resolutions")
+    check.add_argument("--method", action="append", default=[], help="may be repeated; default: all")
+    check.add_argument("--samples", type=_between(int, 1, 10**6), default=32, help="at most; default: %(default)s")
+    check.add_argument(
+        "--seconds", type=_between(float, 0, 1e6), default=180, help="begin no sample after this; default: %(default)s"
+    )
+    check.add_argument("--seed", type=_between(int, 0, 2**32), default=0, help="default: %(default)s")
+    check.add_argument("--engines", action="store_true", help="build and time the engines that serving would use")
+    check.add_argument("--preprocessed", action="store_true", help="skip the model's preprocessing")
+    check.add_argument("--json", action="store_true", help="print one JSON object")
+    explain_flags.add_table_flags(check)
+
     bench = commands.add_parser("bench", parents=[connection.flags()], help="load a running server, and time it")
     seconds = _between(float, 0.01, 3600)
     bench.add_argument("--seconds", type=seconds, default=10, help="how long to send; default: %(default)s")

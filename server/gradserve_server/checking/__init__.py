@@ -1,0 +1,1 @@
+"""Measures how well each layer and method explains a model on real samples."""
