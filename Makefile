@@ -3,7 +3,7 @@ BIN := .venv/bin
 PROTO_BIN := .venv-protos/bin
 STUBS ?= client
 
-.PHONY: demo test lint stubs check-stubs sweep soak bench bench-features bench-peers agreement check-install check-image
+.PHONY: demo test lint stubs check-stubs check-clients sweep soak bench bench-features bench-peers agreement check-install check-image
 
 demo: .venv/.installed
 	@$(BIN)/gradserve demo
@@ -35,6 +35,7 @@ lint: .venv/.installed .venv-protos/.installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(PROTO_BIN)/buf lint protos
+	$(PROTO_BIN)/buf breaking protos --against protos/released.binpb
 
 stubs: .venv-protos/.installed
 	PATH="$(PROTO_BIN):$$PATH" $(PROTO_BIN)/python -m grpc_tools.protoc -I protos \
@@ -45,6 +46,10 @@ check-stubs:
 	rm -rf build/stubs && mkdir -p build/stubs
 	$(MAKE) stubs STUBS=build/stubs
 	diff -r -x __pycache__ -x __init__.py build/stubs/gradserve/v1 client/gradserve/v1
+
+# Needs grpcurl, Node, and the package registries.
+check-clients: .venv/.installed .venv-protos/.installed
+	PATH="$(abspath $(PROTO_BIN)):$$PATH" $(BIN)/pytest tests/client/check_*.py
 
 check-image:
 	deploy/check-image.sh

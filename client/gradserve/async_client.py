@@ -13,7 +13,7 @@ from gradserve.endpoint import DEFAULT_ADDRESS, DEFAULT_TIMEOUT, Endpoint, Metho
 from gradserve.ledger import Ledger
 from gradserve.options import OptionKeywords
 from gradserve.results import ModelInfo, Result, with_sample
-from gradserve.retries import Backoff
+from gradserve.retries import Backoff, own_error
 from gradserve.samples import Batch, Sample, batch_entries, sample_entries, with_samples
 from gradserve.v1 import explain_pb2 as pb
 
@@ -108,4 +108,4 @@ class AsyncClient:
                 return await method(request, timeout=seconds_until(deadline), metadata=endpoint.metadata)
             except grpc.RpcError as failure:
                 backoff = backoff or Backoff(endpoint.address)
-                await asyncio.sleep(endpoint.after_failure(failure, backoff, deadline, timeout))
+                await asyncio.sleep(endpoint.after_failure(own_error(failure), backoff, deadline, timeout))

@@ -10,13 +10,14 @@ from typing import Any
 import grpc
 import numpy as np
 
-from gradserve import errors, retries
+from gradserve import errors
 from gradserve.endpoint import seconds_until
 from gradserve.ledger import Ledger, Pending, result_of
 from gradserve.results import Result
 from gradserve.samples import Sample
 
 Source = Iterable[Sample] | AsyncIterable[Sample]
+_STATUS_SECONDS = 0.05
 
 
 class AsyncStream:
@@ -48,8 +49,8 @@ class AsyncStream:
                             self._sendable.set()
                         yield result_of(pending, reply)
                         ledger.listen()
-                except grpc.RpcError as failure:
-                    error = retries.own_error(failure)
+                except grpc.RpcError:
+                    error = await _why_ended(call)
                 except errors.Unavailable as refusal:
                     error = refusal
                 except asyncio.CancelledError:
@@ -70,7 +71,9 @@ class AsyncStream:
             raise ledger.source_failure
 
     async def _send(self, call: Any) -> None:
-        ledger = self._ledger
+        ledger, sender = self._ledger, asyncio.current_task()
+        # A write that fails after the call has ended would replace its status with INTERNAL.
+        call.add_done_callback(lambda _: sender and sender.cancel())
         with contextlib.suppress(grpc.RpcError, asyncio.InvalidStateError):  # The replies will say why.
             while not ledger.all_sent:
                 if ledger.can_send:
@@ -129,6 +132,13 @@ class AsyncStream:
         while self._ledger.full and not self._over:
             self._room.clear()
             await self._room.wait()
+
+
+async def _why_ended(call: Any) -> errors.Error:
+    if await call.code() == grpc.StatusCode.INTERNAL:
+        # When a write fails first, grpc.aio makes up this status, and the real one comes a moment later.
+        await asyncio.sleep(_STATUS_SECONDS)
+    return errors.from_status(await call.code(), await call.details())
 
 
 async def _each(samples: Iterable[Sample]) -> AsyncIterator[Sample]:

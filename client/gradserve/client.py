@@ -1,6 +1,5 @@
 """The blocking client."""
 
-import time
 from collections.abc import Generator, Iterable
 from typing import Any, Self, Unpack
 
@@ -11,7 +10,7 @@ from gradserve.endpoint import DEFAULT_ADDRESS, DEFAULT_TIMEOUT, Endpoint, secon
 from gradserve.ledger import Ledger
 from gradserve.options import OptionKeywords
 from gradserve.results import ModelInfo, Result, with_sample
-from gradserve.retries import Backoff
+from gradserve.retries import Backoff, own_error
 from gradserve.samples import Batch, Sample, batch_entries, sample_entries, with_samples
 from gradserve.stream import Stream
 from gradserve.v1 import explain_pb2 as pb
@@ -90,7 +89,7 @@ class Client:
         sent again. `timeout` covers the whole stream. Without one, the client's limits the wait for each result.
         """
         ledger = Ledger(self._endpoint, requests.header(model, version, 1, options), timeout)
-        yield from Stream(self._methods.explain_stream, self._endpoint.metadata, ledger, samples).results()
+        yield from Stream(self._methods, self._endpoint.metadata, ledger, samples).results()
 
     def list_models(self, *, timeout: float | None = None) -> list[ModelInfo]:
         return [messages.read_model_info(info) for info in self._call(self._methods.list_models, b"", timeout).models]
@@ -106,5 +105,5 @@ class Client:
             try:
                 return method(request, timeout=seconds_until(deadline), metadata=endpoint.metadata)
             except grpc.RpcError as failure:
-                backoff = backoff or Backoff(endpoint.address)
-                time.sleep(endpoint.after_failure(failure, backoff, deadline, timeout))
+                error, backoff = own_error(failure), backoff or Backoff(endpoint.address)
+                self._methods.block(endpoint.after_failure(error, backoff, deadline, timeout), error)

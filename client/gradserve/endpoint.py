@@ -1,5 +1,6 @@
 """What both clients know of their server: how to connect to it, and how long to keep trying."""
 
+import contextlib
 import math
 import time
 from typing import Any, NamedTuple
@@ -37,6 +38,15 @@ class Methods(NamedTuple):
     list_models: Any
     get_model: Any
 
+    def block(self, seconds: float, error: errors.Error | None) -> None:
+        """Pauses after `error`, on a blocking channel."""
+        end = time.monotonic() + seconds
+        if error and retries.is_unreachable(error):
+            # In older gRPC, a channel that has no call waiting looks at its sockets only every five seconds.
+            with contextlib.suppress(grpc.RpcError, ValueError):
+                self.channel.unary_unary("/grpc.health.v1.Health/Check")(b"", seconds, wait_for_ready=True)
+        time.sleep(max(end - time.monotonic(), 0))
+
 
 class Endpoint:
     def __init__(
@@ -69,10 +79,9 @@ class Endpoint:
         return time.monotonic() + (self.timeout if timeout is None else timeout)
 
     def after_failure(
-        self, failure: grpc.RpcError, backoff: retries.Backoff, deadline: float, timeout: float | None
+        self, error: errors.Error, backoff: retries.Backoff, deadline: float, timeout: float | None
     ) -> float:
         """Returns the seconds to wait before repeating a unary call, or raises its error."""
-        error = retries.own_error(failure)
         if self.closed or error.code not in retries.RETRIED:
             raise error from None
         return backoff.pause(error, deadline - time.monotonic(), patient=timeout is not None)

@@ -1,14 +1,13 @@
 """Drives a ledger over blocking gRPC calls."""
 
 import threading
-import time
 from collections.abc import Generator, Iterable, Iterator
 from typing import Any
 
 import grpc
 
 from gradserve import errors, retries
-from gradserve.endpoint import seconds_until
+from gradserve.endpoint import Methods, seconds_until
 from gradserve.ledger import Ledger, result_of
 from gradserve.results import Result
 from gradserve.samples import Sample
@@ -17,8 +16,8 @@ from gradserve.samples import Sample
 class Stream:
     """The source is read by gRPC's own sending thread, and replies by the caller's, so no sample changes threads."""
 
-    def __init__(self, method: Any, metadata: Any, ledger: Ledger, samples: Iterable[Sample]) -> None:
-        self._method, self._metadata, self._ledger = method, metadata, ledger
+    def __init__(self, methods: Methods, metadata: Any, ledger: Ledger, samples: Iterable[Sample]) -> None:
+        self._methods, self._metadata, self._ledger = methods, metadata, ledger
         self._source = iter(samples)
         self._lock = threading.Lock()
         self._changed = threading.Condition(self._lock)
@@ -34,7 +33,7 @@ class Stream:
                     if ledger.settled:
                         break
                     pause = ledger.after_failure(error)
-                time.sleep(pause)
+                self._methods.block(pause, error)
         finally:
             self._dismiss_sender()
         if ledger.source_failure:
@@ -44,7 +43,9 @@ class Stream:
         ledger, over = self._ledger, threading.Event()
         self._dismiss_sender()
         try:
-            call = self._method(self._requests(self._attempt), seconds_until(ledger.deadline), self._metadata)
+            call = self._methods.explain_stream(
+                self._requests(self._attempt), seconds_until(ledger.deadline), self._metadata
+            )
         except ValueError as error:  # The channel is closed.
             return errors.Error(str(error))
         try:

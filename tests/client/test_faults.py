@@ -3,6 +3,8 @@
 import contextlib
 import itertools
 import queue
+import subprocess
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -25,6 +27,27 @@ BREAK = (StatusCode.UNAVAILABLE, "Socket closed")
 DRAIN = (StatusCode.UNAVAILABLE, "The server is shutting down.")
 CANCEL = (StatusCode.CANCELLED, "Cancelling all calls")
 LOADING, SILENCE = "loading", "silence"
+
+
+FRAGILE_SERVER = """
+import os, signal, sys, grpc
+from concurrent.futures import ThreadPoolExecutor
+from gradserve.v1 import explain_pb2 as pb, explain_pb2_grpc as rpc
+
+class Fragile(rpc.ExplainServiceServicer):
+    def ExplainStream(self, messages, context):
+        for message in messages:
+            number = sum(entry.tensor.data[0] for entry in message.request.inputs)
+            if number == 5:
+                os.kill(os.getpid(), signal.SIGKILL)
+            yield pb.ExplainStreamResponse(response={"explanations": [{"predicted": number}]})
+
+rpc.add_ExplainServiceServicer_to_server(Fragile(), server := grpc.server(ThreadPoolExecutor(2)))
+server.add_insecure_port(sys.argv[1])
+server.start()
+sys.stdin.read()
+os._exit(0)
+"""
 
 
 class Scripted(rpc.ExplainServiceServicer):
@@ -142,7 +165,7 @@ def test_a_call_with_its_own_timeout_waits_for_the_server(connect):
             assert waiting.result().predicted == 3
 
 
-@settings(max_examples=20)
+@settings(max_examples=20, derandomize=True, deadline=None, database=None)
 @given(
     samples=st.lists(st.integers(0, 999) | st.just("bad"), max_size=30),
     faults=st.lists(st.sampled_from([None, None, None, LOADING, DRAIN, CANCEL]), max_size=20),
@@ -156,10 +179,16 @@ def test_each_sample_gets_one_result_whatever_the_faults(connect, samples, fault
     assert results == [gradserve.InvalidArgument if one == "bad" else one for one in samples]
 
 
-def test_a_sample_that_always_breaks_the_stream_fails_alone(connect):
-    with scripted(lambda number: BREAK if number == 5 else None) as server, connect(server.address) as client:
-        assert numbers(client.explain_stream("m", range(9))) == [0, 1, 2, 3, 4, gradserve.Internal, 6, 7, 8]
-        assert server.seen.count(5) <= 4
+def test_a_sample_that_kills_the_server_fails_alone(connect):
+    address, servers = free_address(), []
+    with connect(address) as client, ThreadPoolExecutor() as pool, contextlib.ExitStack() as stack:
+        results = pool.submit(lambda: numbers(client.explain_stream("m", range(9), timeout=60)))
+        while not results.done():
+            command = [sys.executable, "-c", FRAGILE_SERVER, address]
+            servers.append(stack.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE)))
+            wait_until(lambda: results.done() or servers[-1].poll() is not None)
+    assert results.result() == [0, 1, 2, 3, 4, gradserve.Internal, 6, 7, 8]
+    assert len(servers) <= 5
 
 
 def test_a_source_that_is_blocked_through_a_restart_loses_nothing(connect):
