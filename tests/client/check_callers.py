@@ -69,9 +69,9 @@ def lowest(place):
     return place / "lowest/bin/python"
 
 
-def run(*command, cwd=None, **environment):
+def run(*command, cwd=None):
     inherited = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-    done = subprocess.run(command, cwd=cwd, env=inherited | environment, capture_output=True, text=True, timeout=400)
+    done = subprocess.run(command, cwd=cwd, env=inherited, capture_output=True, text=True, timeout=400)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
@@ -116,19 +116,11 @@ np.savez("last.npz", sample=batch[-1], target=result.target, score=result.score,
 
 def test_faults_on_the_lowest_versions(place, lowest):
     """The client reads gRPC's wording of failures, which differs between its versions."""
-    tools = [
-        "pytest",
-        "hypothesis",
-        "trustme",
-        "tomli-w",
-        "prometheus-client",
-        "pydantic",
-        "python-json-logger",
-        "uvloop",
-    ]
-    run(lowest, "-m", "pip", "install", "--quiet", "--constraint", place / "pins.txt", *tools)
+    run(
+        lowest, "-m", "pip", "install", "--quiet", "--constraint", place / "pins.txt", "pytest", "hypothesis", "trustme"
+    )
     files = [f"tests/client/test_{name}.py" for name in ("faults", "requests")]
-    run(lowest, "-m", "pytest", "--confcutdir=tests/client", *files, cwd=ROOT, PYTHONPATH=str(ROOT / "server"))
+    run(lowest, "-m", "pytest", "--confcutdir=tests/client", *files, cwd=ROOT)
 
 
 def test_the_example_without_a_server(examples, place, networks, monkeypatch):
