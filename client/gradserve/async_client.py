@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import weakref
 from collections.abc import AsyncGenerator
 from typing import Any, Self, Unpack
 
@@ -30,6 +31,7 @@ class AsyncClient:
         timeout: float | None = DEFAULT_TIMEOUT,
     ) -> None:
         self._endpoint = Endpoint(address, token, credentials, timeout)
+        self._streams: weakref.WeakSet[Any] = weakref.WeakSet()
 
     async def __aenter__(self) -> Self:
         return self
@@ -39,6 +41,8 @@ class AsyncClient:
 
     async def close(self) -> None:
         self._endpoint.closed = True
+        for call in list(self._streams):  # Older gRPC leaves them running.
+            call.cancel()
         await self._methods.channel.close()
 
     async def explain(
@@ -85,7 +89,7 @@ class AsyncClient:
         is read on a thread.
         """
         ledger = Ledger(self._endpoint, requests.header(model, version, 1, options), timeout)
-        return AsyncStream(self._methods.explain_stream, self._endpoint.metadata, ledger, samples).results()
+        return AsyncStream(self._open_stream, ledger, samples).results()
 
     async def list_models(self, *, timeout: float | None = None) -> list[ModelInfo]:
         reply = await self._call(self._methods.list_models, b"", timeout)
@@ -99,6 +103,10 @@ class AsyncClient:
     def _methods(self) -> Methods:
         """Made on first use, since a channel binds to the running loop and the client may be older than that."""
         return self._endpoint.connect(grpc.aio)
+
+    def _open_stream(self, seconds: float | None) -> Any:
+        self._streams.add(call := self._methods.explain_stream(timeout=seconds, metadata=self._endpoint.metadata))
+        return call
 
     async def _call(self, method: Any, request: bytes, timeout: float | None) -> Any:
         endpoint, backoff = self._endpoint, None

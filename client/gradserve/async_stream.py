@@ -4,7 +4,7 @@ import asyncio
 import concurrent.futures
 import contextlib
 import threading
-from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Iterable
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable, Iterable
 from typing import Any
 
 import grpc
@@ -23,8 +23,8 @@ _STATUS_SECONDS = 0.05
 class AsyncStream:
     """The source has a task of its own, because gRPC cancels the one that feeds a call when that call ends."""
 
-    def __init__(self, method: Any, metadata: Any, ledger: Ledger, samples: Source) -> None:
-        self._method, self._metadata, self._ledger, self._samples = method, metadata, ledger, samples
+    def __init__(self, open_call: Callable[[float | None], Any], ledger: Ledger, samples: Source) -> None:
+        self._open_call, self._ledger, self._samples = open_call, ledger, samples
         self._room, self._sendable = asyncio.Event(), asyncio.Event()
         self._over = False
 
@@ -36,7 +36,7 @@ class AsyncStream:
                 ledger.rewind()
                 error: errors.Error | None = None
                 try:
-                    call = self._method(timeout=seconds_until(ledger.deadline), metadata=self._metadata)
+                    call = self._open_call(seconds_until(ledger.deadline))
                 except grpc.aio.UsageError as closed:
                     raise errors.from_status(grpc.StatusCode.CANCELLED, str(closed)) from None
                 helpers = [asyncio.create_task(work(call)) for work in (self._send, self._cancel_if_silent)]

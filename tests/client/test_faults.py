@@ -246,6 +246,7 @@ def test_closing_the_client_ends_its_stream_and_threads(connect):
         client.close()
         with pytest.raises(gradserve.Error, match="closed"):
             next(results)
+        assert server.seen in ([0], [0, 1]), "The stream went on after the client was closed."
     wait_until(lambda: not [one for one in set(threading.enumerate()) - before if "Pool" not in one.name], 20)
 
 
