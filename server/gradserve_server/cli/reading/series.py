@@ -58,6 +58,11 @@ def _numeric_columns(table: Table) -> list[int]:
     """All but those of dates or names, and a margin of empty ones on the left."""
     for column in table.text_columns:
         first, last = table.cell(0, column), table.cell(-1, column)
+        if column == 0 and first[:1].isdigit() != last[:1].isdigit():
+            row = -1 if first[:1].isdigit() else 0
+            raise InvalidArgument(
+                f"{table.place(row, 0)} holds {quote(table.cell(row, 0))}, unlike the other rows' times."
+            )
         if _ISO_DATE.match(first) and _ISO_DATE.match(last) and last < first:
             raise InvalidArgument(f"{table.place(0, column)} is later than the last row. Put the oldest first.")
     has_numbers = set(np.flatnonzero(np.isfinite(table.numbers).any(axis=0)).tolist())

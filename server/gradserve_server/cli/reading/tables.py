@@ -21,6 +21,7 @@ _SEPARATORS = "\t;,| "
 _BLANK = _SEPARATORS + "\N{NO-BREAK SPACE}"
 _NUMBER = re.compile(r"[-+]?([0-9]+(\.[0-9]*|,[0-9]+)?|[.,][0-9]+)([eE][-+]?[0-9]+)?")
 _MISSING = re.compile(r"(?i)|[-+]?(nan|inf(inity)?)|n/?a|null|none|[-?.]|#[a-z/0]+[!?]?")
+_GARBLED = re.compile(r"\W*\d[\W\d]*|\w+ [-+]?\d+[.,]\d+")
 _GROUPED = re.compile(r"[-+]?[1-9][0-9]{0,2},[0-9]{3}")
 _TRIAL_LINES = 9
 _TRIAL_CHARACTERS = 400
@@ -56,22 +57,20 @@ def parse(text: str, decimal: str | None, *, lone_channel: bool) -> Table:
     lines = [every_line[number - 1] for number in line_numbers]
     # The lower half is clear of any title and header.
     trial = lines[len(lines) // 2 :: max(len(lines) // (2 * _TRIAL_LINES), 1)]
-    separator = max(_SEPARATORS, key=lambda one: _fit(trial, one))
+    present = [one for one in _SEPARATORS if any(one in line.strip() for line in trial)] or ["\t"]
+    separator = present[0] if len(present) == 1 else max(present, key=lambda one: _fit(trial, one))
     if separator == "," and (
         decimal == "," or (lone_channel and not decimal and _has_lone_decimals(lines, line_numbers))
     ):
         separator = "," if '"' in text else "\t"
     rows = [_split(line, separator) for line in trial]
-    patterns = [_pattern(row) for row in rows]
-    pattern = statistics.mode(patterns or [""])
+    pattern = statistics.mode([_pattern(row) for row in rows] or [""])
     if "9" not in pattern:
         example = f" Row {line_numbers[len(lines) // 2]} is {quote(trial[0])}." if lines else ""
         raise InvalidArgument(f"It holds no rows of numbers.{example}")
     start, names = _find_header(lines, separator, pattern)
     lines, line_numbers = lines[start:], line_numbers[start:]
-    text_columns = frozenset(
-        n for n in range(len(pattern)) if {one[n : n + 1] for one in patterns} <= {"a", "_", ""} and pattern[n] == "a"
-    )
+    text_columns = _text_columns(rows, pattern)
     marks = {mark for row in rows for cell in row for mark in ",." if mark in cell and _NUMBER.fullmatch(cell)}
     numbers = _read_quickly(lines, separator, decimal or ("," if "," in marks else "."), len(rows[0]), text_columns)
     is_plain = numbers is not None
@@ -103,11 +102,12 @@ def _pattern(cells: Sequence[str]) -> str:
     return "".join(kinds)[: max((column + 1 for column, cell in enumerate(cells) if cell), default=0)]
 
 
-def _fit(lines: Sequence[str], separator: str) -> tuple[float, int]:
-    """The share of cells that a separator makes numbers of, and how many."""
-    kinds = "".join(_pattern(_split(line[:_TRIAL_CHARACTERS], separator)) for line in lines)
-    numbers = kinds.count("9")
-    return numbers / (numbers + kinds.count("a") or 1), numbers
+def _fit(lines: Sequence[str], separator: str) -> int:
+    """How much of the text a separator makes numbers of."""
+    if separator == " " and re.match(r"[^\t]*[A-Za-z]{2}[^\t]*\t", lines[0][:_TRIAL_CHARACTERS]):
+        return 0  # Its spaces are those of a date such as 1 Jan 2024.
+    cells = (cell for line in lines for cell in _split(line[:_TRIAL_CHARACTERS], separator))
+    return sum(map(len, filter(_NUMBER.fullmatch, cells)))
 
 
 def _has_lone_decimals(lines: list[str], line_numbers: list[int]) -> bool:
@@ -116,8 +116,8 @@ def _has_lone_decimals(lines: list[str], line_numbers: list[int]) -> bool:
     numeric = [(number, line) for number, line in numeric if _NUMBER.fullmatch(line)]
     if 2 * len(numeric) < len(lines) or any(re.search(r",[0-9]+,|,[-+]", line) for line in lines[len(lines) // 2 :]):
         return False
-    wholes = [float(line.partition(",")[0] or 0) for _, line in numeric]
-    if all("," in line for _, line in numeric) and (np.diff(wholes) > 0).all():
+    values = [float(line.replace(",", ".")) for _, line in numeric]
+    if all("," in line for _, line in numeric) and (np.diff(np.trunc(values)) > 0).all():
         if "," in lines[0] and not _NUMBER.fullmatch(lines[0].strip()):  # A header of two names.
             return False
         raise InvalidArgument(
@@ -136,17 +136,15 @@ def _find_header(lines: list[str], separator: str, pattern: str) -> tuple[int, l
     for number, line in enumerate(lines):
         cells = _split(line.removeprefix("# "), separator)
         kinds = _pattern(cells)
-        if kinds == pattern and not line.startswith("# "):
+        if line.startswith("# ") or (kinds != pattern and _is_header(cells, kinds, pattern)):
+            if len(kinds) >= len(pattern) - 1:  # Else it is a title.
+                start = None
+                headers.append(cells[: len(kinds)])
+        elif kinds == pattern or ("9" in kinds and "a" not in kinds):
             break
-        counts_columns = kinds == f"_{pattern[1:]}" and not cells[0] and is_counting(cells[1 : len(kinds)])
-        if line.startswith("# ") or TIME_NAME.match(cells[0]) or counts_columns or ("a" in kinds and "9" not in kinds):
-            if "a" in kinds and len(kinds) < len(pattern) - 1:  # A title.
-                continue
-            start = None
-            headers.append(cells[: len(kinds)])
-        elif "a" not in kinds:
-            break
-        elif start is None and len(kinds) >= len(pattern):
+        elif separator == " " and cells[0][:1].isalpha() and kinds.count("a") > 1:  # A title that holds a number.
+            continue
+        elif start is None and (len(kinds) >= len(pattern) or "a" not in kinds):
             start = number
     # Of several lines, such as groups, names and units, the names differ most from each other.
     names = max(reversed(headers), key=lambda cells: (len(cells) == len(pattern), len(set(cells))), default=[])
@@ -154,6 +152,25 @@ def _find_header(lines: list[str], separator: str, pattern: str) -> tuple[int, l
         names = ["", *names]
     is_title = len(names) != len(pattern) and (separator == " " or len(names) < len(pattern) or len(pattern) == 1)
     return number if start is None else start, [] if is_title else names
+
+
+def _is_header(cells: list[str], kinds: str, pattern: str) -> bool:
+    if TIME_NAME.match(cells[0]) or (not cells[0] and kinds[1:] == pattern[1:] and is_counting(cells[1 : len(kinds)])):
+        return True
+    above_numbers = [cell for cell, kind in zip(cells, pattern, strict=False) if kind == "9"]
+    is_garbled = bool(above_numbers) and all(map(_GARBLED.fullmatch, above_numbers))
+    return "a" in kinds and "9" not in kinds and not is_garbled
+
+
+def _text_columns(rows: list[list[str]], pattern: str) -> frozenset[int]:
+    """Dates on the left, and words anywhere. Garbled numbers are left to be reported."""
+
+    def is_text(column: int) -> bool:
+        cells = [row[column] for row in rows if column < len(row)]
+        is_garbled = "9" in pattern[:column] and any(map(_GARBLED.fullmatch, cells))
+        return not (is_garbled or any(map(_NUMBER.fullmatch, cells)))
+
+    return frozenset(column for column, kind in enumerate(pattern) if kind == "a" and is_text(column))
 
 
 def is_counting(cells: Sequence[str]) -> bool:
