@@ -6,6 +6,7 @@ They also run where only the client is installed, so they import nothing from `t
 import contextlib
 import itertools
 import queue
+import re
 import socket
 import subprocess
 import sys
@@ -247,7 +248,8 @@ def test_closing_the_client_ends_its_stream_and_threads(connect):
         with pytest.raises(gradserve.Error, match="closed"):
             next(results)
         assert server.seen in ([0], [0, 1]), "The stream went on after the client was closed."
-    wait_until(lambda: not [one for one in set(threading.enumerate()) - before if "Pool" not in one.name], 20)
+    not_ours = re.compile("ThreadPoolExecutor|_poll_wrapper")  # The server's workers, and grpc.aio's one poller.
+    wait_until(lambda: all(not_ours.search(one.name) for one in set(threading.enumerate()) - before), 20)
 
 
 def test_tls_and_a_token(connect):
