@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from PIL import Image
 
-import gradserve
+from gradserve.v1 import explain_pb2 as pb
 from tests.support import zoo
 from tests.support.serving import metric, serving
 
@@ -21,10 +21,10 @@ def test_unary_calls_are_refused_and_streams_wait(tmp_path):
 
         def unary(_):
             together.wait()
-            try:
-                return server.client.explain("m", file.getvalue()).error
-            except gradserve.Unavailable as error:
-                return str(error)
+            # A bare stub, since the client would retry.
+            call = server.stub.Explain.future(pb.ExplainRequest(model="m", inputs=[{"image": file.getvalue()}]))
+            assert call.code().name in ("OK", "UNAVAILABLE")
+            return call.details()
 
         refusals = list(filter(None, pool.map(unary, range(8))))
         assert refusals
