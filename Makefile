@@ -3,7 +3,7 @@ BIN := .venv/bin
 PROTO_BIN := .venv-protos/bin
 STUBS ?= client
 
-.PHONY: demo test lint stubs check-stubs check-clients sweep soak bench bench-features bench-peers agreement check-install check-image
+.PHONY: demo test lint stubs check-stubs check-clients sweep soak bench bench-features bench-peers agreement gpu-export gpu-replay check-install check-image
 
 demo: .venv/.installed
 	@$(BIN)/gradserve demo
@@ -29,6 +29,13 @@ agreement: .venv/.installed build/peers/torch/.installed
 bench-features: .venv/.installed
 	$(BIN)/python -m benchmarks.features
 	$(BIN)/python -m benchmarks.transport
+
+gpu-export: .venv/.installed
+	$(BIN)/python -m benchmarks.gpu_export
+
+# Runs where there are JAX, NumPy and PyTorch, and needs nothing of the project's own environment.
+gpu-replay:
+	$(PYTHON) -m benchmarks.gpu_replay $(ARGS)
 
 lint: .venv/.installed .venv-protos/.installed
 	$(BIN)/ruff check .
