@@ -3,7 +3,10 @@
 import contextlib
 import ctypes
 import gc
+import mmap
+import os
 import sys
+from pathlib import Path
 
 import tensorflow as tf
 
@@ -36,6 +39,14 @@ def reuse_large_buffers() -> None:
     if sys.platform == "linux":
         ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, _LARGEST_REUSED_BYTES)
         ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 2 * _LARGEST_REUSED_BYTES)
+
+
+def release_mapped_pages(file: Path) -> None:
+    """Lets go of the pages of a file that is mapped read-only. Any that is needed again is read back."""
+    for line in Path("/proc/self/maps").read_bytes().splitlines():
+        if line.endswith(os.fsencode(file.name)):
+            start, stop = (int(address, 16) for address in line.split()[0].split(b"-"))
+            ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(stop - start), mmap.MADV_DONTNEED)
 
 
 def release_memory() -> None:

@@ -3,6 +3,7 @@
 import gc
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -11,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import keras
 import numpy as np
+import psutil
 import pytest
 import tensorflow as tf
 from keras import layers
@@ -167,6 +169,18 @@ def test_a_retrained_model_keeps_its_winner_without_a_race(monkeypatch, conversi
     retrained = enliven(series_model(), None, seed=5)
     assert check(Explainer(retrained), retrained, SERIES).engine == "litert"
     assert not compiled
+
+
+def test_a_large_network_skips_xla_and_keeps_no_second_copy_of_its_weights(monkeypatch, conversions):
+    monkeypatch.setattr(race, "_seconds", lambda one, _: 1 if engine_of(one) == "litert" else 2)
+    steps = [layers.Conv1D(1500, 1, activation="relu"), layers.Conv1D(1500, 1, activation="relu", name="features")]
+    model = enliven(zoo.stack((64, 3), *steps, *zoo.classify(layers.GlobalAveragePooling1D)), None)
+    compiled = len(xla._compiled)
+    explainer = Explainer(model, deterministic=True)
+    shutil.rmtree(folder := cache.folder())
+    assert (check(explainer, model, SERIES).engine, len(xla._compiled)) == ("litert", compiled)
+    (mapping,) = [one for one in psutil.Process().memory_maps() if one.path.startswith(str(folder))]
+    assert mapping.rss < mapping.size / 3
 
 
 def test_a_model_that_mixes_its_samples_is_never_batched():

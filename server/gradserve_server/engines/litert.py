@@ -1,8 +1,10 @@
 """The LiteRT engine: the trunk, and the head too where that converts and agrees with TensorFlow's."""
 
 import contextlib
+import tempfile
 import threading
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import loky
@@ -10,7 +12,7 @@ import tensorflow as tf
 from ai_edge_litert.interpreter import Interpreter
 
 from gradserve.results import Array
-from gradserve_server import metrics
+from gradserve_server import metrics, runtime
 from gradserve_server.engines import cache
 from gradserve_server.engines.conversion import Unconvertible, convert
 from gradserve_server.engines.functions import PlainGraph
@@ -28,6 +30,7 @@ from gradserve_server.engines.program import (
 from gradserve_server.flattening import flatten
 
 _WORTH_THREADS_SECONDS = 0.002
+_WORTH_A_FILE_BYTES = 2**22
 _REFUSED = b"refused:"
 
 
@@ -35,8 +38,7 @@ class Model:
     """An interpreter, with its tensors' indices looked up once. It serves one caller at a time."""
 
     def __init__(self, content: bytes, threads: int) -> None:
-        self._interpreter = Interpreter(model_content=content, num_threads=threads)
-        self._interpreter.allocate_tensors()
+        self._interpreter = _load(content, threads)
         self._inputs = [details["index"] for details in self._interpreter.get_input_details()]
         self._outputs = [details["index"] for details in self._interpreter.get_output_details()]
         self._lock = threading.Lock()
@@ -50,6 +52,19 @@ class Model:
 
     def head(self, cut: Cut, questions: Array, views: bool) -> list[Any]:
         return self.run([*cut, questions], 0 if views else VIEWS)
+
+
+def _load(content: bytes, threads: int) -> Interpreter:
+    """XNNPACK copies the weights as it packs them. From a file, the originals can then leave memory."""
+    if len(content) > _WORTH_A_FILE_BYTES:
+        with contextlib.suppress(OSError), tempfile.NamedTemporaryFile(dir=cache.folder(), suffix=".entry") as file:
+            file.write(content)
+            file.flush()
+            (interpreter := Interpreter(file.name, num_threads=threads)).allocate_tensors()
+            runtime.release_mapped_pages(Path(file.name))
+            return interpreter
+    (interpreter := Interpreter(model_content=content, num_threads=threads)).allocate_tensors()
+    return interpreter
 
 
 def build(program: Program, plain: PlainGraph, probe: list[Array]) -> Executable:

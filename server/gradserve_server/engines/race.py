@@ -33,6 +33,7 @@ _MIN_BATCH_GAIN = 1.15
 _REMATCHES = 8
 # On a CPU, XLA must win clearly, since what it compiles is never freed. On a GPU it wins whenever it works.
 _XLA_HANDICAP = 1.5
+_LARGE_WEIGHT_COUNT = 2_000_000
 
 Probe = Callable[[int], list[Array]]
 """Makes a batch of that many plausible samples."""
@@ -118,8 +119,7 @@ def _winner(program: Program, plain: PlainGraph, probe: list[Array], pinned: str
     favourite = _winners.get((program.structure, setting))
     trials = run_trials(program, plain, probe, [favourite]) if favourite else []
     if not trials or trials[0].failure:
-        others = [engine for engine in engines if engine != favourite]
-        trials += _rematched(run_trials(program, plain, probe, others), probe)
+        trials += _race(program, plain, probe, [engine for engine in engines if engine != favourite])
     for trial in trials:
         outcome = trial.failure or f"{trial.seconds * 1000:.2f} ms"
         log.info("Model %r on %s: %s", program.model, trial.engine, outcome)
@@ -131,6 +131,16 @@ def _winner(program: Program, plain: PlainGraph, probe: list[Array], pinned: str
         cache.write(winner.engine.encode(), program.key, setting)
         _winners[program.structure, setting] = winner.engine
     return winner.engine, winner.executable
+
+
+def _race(program: Program, plain: PlainGraph, probe: list[Array], engines: list[str]) -> list[Trial]:
+    """XLA wins by saving dispatches. So a large network that LiteRT leads on is spared its time and memory."""
+    trials = _rematched(run_trials(program, plain, probe, [one for one in engines if one != "xla"]), probe)
+    leader = min(trials, key=lambda trial: trial.seconds, default=None)
+    is_large = sum(math.prod(weight.shape) for weight in program.halves.weights) > _LARGE_WEIGHT_COUNT
+    if "xla" not in engines or (is_large and leader and leader.engine == "litert" and leader.executable):
+        return trials
+    return _rematched(trials + run_trials(program, plain, probe, ["xla"]), probe)
 
 
 def _rematched(trials: list[Trial], probe: list[Array]) -> list[Trial]:
