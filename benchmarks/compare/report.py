@@ -15,7 +15,7 @@ def markdown(results):
     sides, starts, problems = [], [], []
     for model, found in results["models"].items():
         problems += [f"- {model}, {what}: {why}" for what, why in found["failures"].items()]
-        for name, side in found.get("race", {}).items():
+        for name, side in sorted(found.get("race", {}).items(), key=lambda item: item[1].get("p50_ms", 0)):
             if "dropped" in side:
                 problems.append(f"- {model}: {name} was dropped. {side['dropped']}")
             else:
