@@ -11,8 +11,8 @@ from grpc import StatusCode
 
 from gradserve import errors, messages, requests, retries
 from gradserve.endpoint import Endpoint
-from gradserve.results import Result, with_sample
-from gradserve.samples import Sample, in_notebook, sample_entries
+from gradserve.results import Result, in_notebook, with_sample
+from gradserve.samples import Sample, sample_entries
 from gradserve.v1 import explain_pb2 as pb
 
 # Reading stops at either, and resumes at half. Half is still above what a server takes from one stream.

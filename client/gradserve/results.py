@@ -147,9 +147,13 @@ class Result:
         return self.picture if self.maps and self.picture and not self.picture.startswith(_PNG_START) else None
 
 
+def in_notebook() -> bool:
+    return hasattr(builtins, "__IPYTHON__")
+
+
 def with_sample(result: Result, sample: Any) -> Result:
     """In a notebook, the result with a copy of its sample to draw. Elsewhere a result keeps no input alive."""
-    if not hasattr(builtins, "__IPYTHON__") or not result.maps:
+    if not in_notebook() or not result.maps:
         return result
     return replace(result, _sample=_snapshot(sample))
 

@@ -1,6 +1,5 @@
 """Turns what callers pass as data into a list of named arrays and encoded images."""
 
-import builtins
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -8,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from gradserve.errors import InvalidArgument
-from gradserve.results import Array, Result, with_sample
+from gradserve.results import Array, Result, in_notebook, with_sample
 
 Sample = ArrayLike | bytes | Mapping[str, ArrayLike | bytes]
 Batch = Sample | Iterable[Sample]
@@ -53,10 +52,6 @@ def batch_entries(batch: Batch) -> tuple[list[Entry], int]:
                 f"A batch is an array or a list of samples, but got one {type(column).__name__} value."
             )
     return entries, count
-
-
-def in_notebook() -> bool:
-    return hasattr(builtins, "__IPYTHON__")
 
 
 def with_samples(results: list[Result], batch: Batch, entries: list[Entry]) -> list[Result]:

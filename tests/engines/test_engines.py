@@ -111,7 +111,9 @@ def test_a_conversion_that_dies_costs_that_engine_and_only_this_once(monkeypatch
         patch.setattr(conversion, "_TIMEOUT_SECONDS", 2)
         patch.setattr(conversion, "_convert_here", lambda *_: os.kill(os.getpid(), int(fault)))
         assert check(Explainer(models["series"], deterministic=True), models["series"], SERIES).engine != "litert"
-    assert not list(cache.folder().glob("*"))
+    conversions.clear()
+    Explainer(models["series"], deterministic=True)
+    assert conversions
 
 
 def test_xla_leaves_the_head_to_tensorflow_where_it_would_break_pooling_ties_otherwise():
