@@ -1,5 +1,6 @@
 """Builds a model with live weights, and works out the answer that every side must give. Runs in a worker."""
 
+import functools
 import math
 from pathlib import Path
 
@@ -74,7 +75,9 @@ def _series(name):
 
 def _application(name):
     keras.utils.set_random_seed(0)
-    model = getattr(keras.applications, name)(weights=None, classifier_activation=None)
+    make = functools.partial(getattr(keras.applications, name), weights=None, classifier_activation=None)
+    if (model := make()).input_shape[1] is None:
+        model = make(input_shape=(224, 224, 3))
     image = photo(model.input_shape[1:3])
     if not any(isinstance(layer, layers.Rescaling | layers.Normalization) for layer in model._flatten_layers()):
         image = image / 127.5 - 1

@@ -8,7 +8,7 @@ RESNET = "timm-ResNet50"
 SERIES = "Conv1D"
 MOBILE = ("MobileNetV2", "EfficientNetB0")
 # Any name in keras.applications will do.
-SIX = ("DenseNet121", "InceptionV3", "Xception", "MobileNetV3Small", "ConvNeXtTiny", "NASNetMobile")
+SIX = ("DenseNet121", "InceptionV3", "Xception", "MobileNetV3Small", "ConvNeXtTiny", "ResNet50V2")
 
 MATRIX_SIZE = 2048
 CALLERS = 32

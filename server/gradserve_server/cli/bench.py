@@ -24,6 +24,7 @@ from gradserve_server.cli.load import CHANNEL_OPTIONS, Load, apply
 from gradserve_server.errors import cause
 
 _CALLERS_AT_A_RATE = 64
+_CONNECT_SECONDS = 5  # The client keeps trying a wrong address until its time is up.
 _STAGES = "gradserve_stage_duration_seconds"
 _BATCHES = "gradserve_batch_size"
 
@@ -31,7 +32,7 @@ _BATCHES = "gradserve_batch_size"
 def run(arguments: argparse.Namespace) -> None:
     token, credentials = connection.token(arguments), connection.credentials(arguments)
     with Client(arguments.address, token=token, credentials=credentials) as client:
-        model = client.get_model(arguments.model, timeout=arguments.timeout)
+        model = client.get_model(arguments.model, timeout=min(arguments.timeout, _CONNECT_SECONDS))
         sample = make_sample(model, arguments.size, arguments.seed)
         # A refusal of this input is reported once, in the server's words, and not as thousands of codes.
         client.explain(model.name, sample, timeout=arguments.timeout)
