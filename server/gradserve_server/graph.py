@@ -139,17 +139,23 @@ class Graph:
     def structure_digest(self) -> str:
         """A hash of ops, wiring and the weights' shapes. It ignores names, which depend on what was loaded earlier."""
         digest = hashlib.sha256()
-        bodies = [function.node_def for function in functions_called(self.nodes.values(), self.library).values()]
-        for nodes in (list(self.nodes.values()), *bodies):
-            places = {node.name: str(place) for place, node in enumerate(nodes)}
-            for node in nodes:
-                wiring = [(places.get(name.split(":")[0]), name.split(":")[1:]) for name in node.input]
-                digest.update(f"{node.op}{wiring}".encode())
-                for key, value in sorted(node.attr.items()):
-                    if not (key.startswith("_") or value.func.name or value.list.func):
-                        digest.update(key.encode() + value.SerializeToString(deterministic=True))
+        _hash_nodes(digest.update, list(self.nodes.values()))
+        for body in functions_called(self.nodes.values(), self.library).values():
+            results = Node(op="Return", input=[body.ret[result.name] for result in body.signature.output_arg])
+            arguments = [Node(name=argument.name) for argument in body.signature.input_arg]
+            _hash_nodes(digest.update, [*arguments, *body.node_def, results])
         digest.update(repr([self.weights[name].shape for name in self.nodes if name in self.weights]).encode())
         return digest.hexdigest()
+
+
+def _hash_nodes(update: Callable[[bytes], None], nodes: list[Node]) -> None:
+    places = {node.name: str(place) for place, node in enumerate(nodes)}
+    for node in nodes:
+        wiring = [(places.get(name.split(":")[0]), name.split(":")[1:]) for name in node.input]
+        update(f"{node.op}{wiring}".encode())
+        for key, value in sorted(node.attr.items()):
+            if not (key.startswith("_") or value.func.name or value.list.func):
+                update(key.encode() + value.SerializeToString(deterministic=True))
 
 
 def _import_functions(nodes: list[Node], library: Library) -> list[Node]:

@@ -86,6 +86,13 @@ def test_no_activation_at_all_is_blank_and_not_nan(client, method):
     assert not result.heatmap.any()
 
 
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("sample", [np.full((40, 1), 3e38), np.ones((7, 1))], ids=["overflows", "too short"])
+def test_a_sample_that_gives_no_map_is_the_callers_fault(client, method, sample):
+    with pytest.raises(gradserve.InvalidArgument):
+        client.explain("open", sample, method=method)
+
+
 def test_a_vanishing_denominator_counts_as_nothing():
     """The first channel has g = 1 and ΣA = -2, so 2 + g·ΣA is 0."""
     steps = [layers.Conv1D(2, 1, name="features"), layers.Flatten(), layers.Dense(1)]
@@ -98,6 +105,9 @@ def test_a_vanishing_denominator_counts_as_nothing():
 def test_eigencam_ignores_the_class(client):
     first, second = client.explain("image", IMAGE, method="eigencam", top_k=2).maps
     np.testing.assert_array_equal(first.heatmap, second.heatmap)
+    alone = client.explain("image", IMAGE, method="eigencam", target=second.target)
+    assert_close(alone.heatmap, first.heatmap)
+    assert second.score == alone.score < first.score
 
 
 def test_ablation_of_class_zero_of_a_sigmoid_scores_one_less_p(client, models):
@@ -122,7 +132,7 @@ def test_a_head_that_cannot_be_batched_is_ablated_singly(batch_size):
     assert_rectified(raw_map(explainer.explain, sample, method="ablationcam"), by_method("ablationcam", found))
 
 
-def test_an_ablation_holds_up_no_other_call_and_stops_at_its_deadline(tmp_path):
+def test_an_ablation_lets_other_calls_pass_and_stops_at_its_deadline(tmp_path):
     """In full it would take many minutes: 4,096 runs of a head with 8 billion multiplications."""
     steps = [layers.Conv1D(4096, 1, name="features"), layers.Conv1D(1024, 1), *zoo.classify(layers.GlobalMaxPooling1D)]
     zoo.stack((2000, 1), *steps).save(tmp_path / "m.keras")

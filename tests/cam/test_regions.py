@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from keras import layers
 from PIL import Image
 
+import gradserve
 from gradserve.v1 import explain_pb2 as pb
 from tests.support.networks import noise
 from tests.support.serving import serving
@@ -47,6 +48,11 @@ def test_regions_are_the_connected_areas_of_the_map(client, seed, fraction, name
 
 def test_a_blank_map_has_no_regions(client):
     assert client.explain("single", np.zeros((64, 1)), regions=True).regions == ()
+
+
+def test_maps_that_are_not_sent_still_count_towards_the_limit(client):
+    with pytest.raises(gradserve.ResourceExhausted, match=r"limits\.reply_bytes"):
+        client.explain_batch("open", np.zeros((10, 90_000, 1), np.uint8), top_k=4, format="none")
 
 
 def test_uint8_is_the_map_rounded(client):
@@ -109,6 +115,23 @@ def test_the_peak_and_the_top_region_fall_on_a_planted_pattern(trained, name):
     assert min(hits) >= 0.95
 
 
+def test_many_regions_leave_a_bare_stubs_reply_under_4_mb(trained):
+    Image.fromarray(np.uint8(np.indices((32, 40)) % 4 == 0).prod(axis=0, dtype=np.uint8) * 255).save(
+        file := io.BytesIO(), "PNG"
+    )
+    options = {
+        "top_k": 2,
+        "regions": 0.5,
+        "method": "eigencam",
+        "layer": trained.client.get_model("photo").layers[0].name,
+    }
+    request = pb.ExplainRequest(model="photo", inputs=[pb.Input(image=file.getvalue())] * 500, options=options)
+    assert len(trained.client.explain("photo", file.getvalue(), **options).regions) > 50
+    reply = trained.stub.Explain(request)
+    assert reply.ByteSize() < 2_600_000
+    assert len(reply.explanations[-1].maps[-1].regions) > 10
+
+
 def test_a_photos_regions_and_picture_are_in_its_upright_frame(trained):
     """The photo is 30 times the model's size, with margins that the crop removes, and is stored on its side."""
     samples, _, corners = planted(SHAPES["image"], 1, 2)
@@ -118,7 +141,7 @@ def test_a_photos_regions_and_picture_are_in_its_upright_frame(trained):
     top, *_ = trained.client.explain("photo", file.getvalue(), regions=True, format="none").regions
     row, column = corners[0] * 30 + (0, 400)
     assert np.abs(np.subtract(top.box, (column, row, 30 * WIDTH, 30 * WIDTH))).max() <= 3 * 30
-    assert top.start < top.peak < top.stop
+    assert (np.less(top.start, top.peak) & np.less(top.peak, top.stop)).all()
 
     inputs = [pb.Input(image=file.getvalue())] * 6
     reply = trained.stub.Explain(pb.ExplainRequest(model="photo", inputs=inputs, options={"format": "png", "top_k": 2}))

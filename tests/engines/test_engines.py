@@ -163,6 +163,20 @@ def test_retrained_models_share_what_xla_compiled_and_nothing_else():
     assert not any(reference() is not None for reference in [graph, *weights])
 
 
+def test_loops_that_differ_only_in_their_wiring_share_nothing():
+    class Cell(layers.Layer):
+        state_size, output_size = (8, 8), 8
+
+        def call(self, inputs, states):
+            return (new := tf.tanh(inputs + 0.5 * states[self.read])), [new, inputs]
+
+    for read in (0, 1):
+        (cell := Cell()).read = read
+        steps = [zoo.conv("features", kind=layers.Conv1D), *zoo.classify(lambda cell=cell: layers.RNN(cell))]
+        model = enliven(zoo.stack((64, 3), *steps), None)
+        check(Explainer(model, engine="xla", deterministic=True, layer="features"), model, SERIES)
+
+
 def test_a_retrained_model_keeps_its_winner_without_a_race(monkeypatch, conversions):
     monkeypatch.setattr(race, "_seconds", lambda one, _: 1 if engine_of(one) == "litert" else 2)
     Explainer(series_model())

@@ -224,7 +224,7 @@ class Options(_message.Message):
     From 0 to 1; 0.5 is a good start. Default 0: no regions.
     """
     format: _builtins.str
-    """How each map comes back: "float32" (default); "uint8", with its peak at 255
+    """How each map comes back: "float32" (default); "uint8", where 255 stands for 1
     (INVALID_ARGUMENT unless normalised); "png" or "jpeg", drawn over the input
     in Map.picture; or "none", for regions or the prediction alone.
     """
@@ -250,8 +250,8 @@ class Options(_message.Message):
     @_builtins.property
     def contrast(self) -> Global___Target:
         """Explain why the target rather than this class: the difference of their
-        logits. Default: none. With no target, the best other class is explained.
-        INVALID_ARGUMENT if it is a target.
+        logits, or of their outputs if `score` says so. Default: none. The top class
+        and top_k then leave this one out. INVALID_ARGUMENT if it is a target.
         """
 
     @_builtins.property
@@ -365,7 +365,8 @@ class ExplainRequest(_message.Message):
     accept_large_reply: _builtins.bool
     """The caller accepts replies above gRPC's default limit of 4 MB. Default
     false: for an encoded image, maps above 2.5 MB in all are scaled down and
-    outputs above 1 MB in all are left out.
+    outputs above 1 MB in all are left out. The same goes for pictures, and
+    regions are cut to fit.
     """
     @_builtins.property
     def inputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___Input]:
@@ -605,7 +606,8 @@ class Explanation(_message.Message):
         """The part of the upright photo, or of the tensor sent, that the model saw.
         An encoded image's map covers exactly this box. A tensor's resized map
         covers the whole tensor and is zero outside the box. Set for encoded
-        images and for tensors that preprocessing resized.
+        images and for tensors that preprocessing resized. It is of the first map's
+        input.
         """
 
     def __init__(
@@ -656,8 +658,8 @@ class ExplainResponse(_message.Message):
 
     @_builtins.property
     def options(self) -> Global___Options:
-        """The options with defaults filled in, less the tensors. `resize` is false if
-        the layer's positions cannot be laid over the input.
+        """The options with defaults filled in, less the tensors. `resize` is false,
+        for every map, if any layer's positions cannot be laid over the input.
         """
 
     def __init__(

@@ -3,6 +3,7 @@
 (batch, position, channel) in, (batch, position) out.
 """
 
+import math
 from collections.abc import Callable
 
 import tensorflow as tf
@@ -56,7 +57,9 @@ def eigencam(activations: tf.Tensor, gradients: tf.Tensor) -> tf.Tensor:
 
     The sign is the one that puts the heat where the activations are stronger, by their squared length.
     """
-    exact = tf.cast(activations, tf.float64)  # The Gram matrix squares the rounding error.
+    finite = tf.reduce_all(tf.math.is_finite(activations), axis=[1, 2])[:, None]
+    # In 64 bits, since the Gram matrix squares the rounding error.
+    exact = tf.cast(tf.where(finite[:, None], activations, 0.0), tf.float64)
     centred = exact - tf.reduce_mean(exact, axis=1, keepdims=True)
 
     def by_position() -> tf.Tensor:
@@ -68,10 +71,10 @@ def eigencam(activations: tf.Tensor, gradients: tf.Tensor) -> tf.Tensor:
 
     projection = tf.cond(tf.shape(centred)[1] < tf.shape(centred)[2], by_position, by_channel)
     agreement = tf.reduce_sum(projection * tf.reduce_sum(exact * exact, axis=2), axis=1, keepdims=True)
-    return tf.cast(tf.where(agreement < 0, -projection, projection), tf.float32)
+    return tf.where(finite, tf.cast(tf.where(agreement < 0, -projection, projection), tf.float32), math.inf)
 
 
-DEFAULT_METHOD, ABLATION = "gradcam", "ablationcam"
+DEFAULT_METHOD, ABLATION, CLASS_BLIND = "gradcam", "ablationcam", "eigencam"
 METHODS: dict[str, Callable[[tf.Tensor, tf.Tensor], tf.Tensor]] = {
     DEFAULT_METHOD: gradcam,
     "gradcam++": gradcam_plus_plus,
@@ -79,7 +82,7 @@ METHODS: dict[str, Callable[[tf.Tensor, tf.Tensor], tf.Tensor]] = {
     "hirescam": hirescam,
     "layercam": layercam,
     ABLATION: ablationcam,
-    "eigencam": eigencam,
+    CLASS_BLIND: eigencam,
 }
 
 

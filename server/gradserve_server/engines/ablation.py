@@ -29,7 +29,7 @@ class Ablation:
         """Returns the whole score, and then the score without each channel. `go_on` raises to give up."""
         channels = self._program.channels
         values = sum(math.prod(tensor.shape) for tensor in cut) * (self._program.head_growth + _OWN_COPIES)
-        rows = int(np.clip(_VALUES_PER_RUN // values, 1, _MAX_ROWS)) if self.runs_in_batches else 1
+        rows = int(np.clip(_VALUES_PER_RUN // max(values, 1), 1, _MAX_ROWS)) if self.runs_in_batches else 1
         with tf.device(self._program.device):
             cut = [tf.identity(tensor) for tensor in cut]
         scores = []

@@ -77,7 +77,7 @@ def build(program: Program, plain: PlainGraph, probe: list[Array]) -> Executable
         content = _converted(program, "head", lambda *inputs: halves.head(inputs[:-1], inputs[-1]), signature)
         head = _fastest(content, [*cut, sample_questions(batch)])
         if heads_agree(head.head, plain.head, cut, batch):
-            return Executable(trunk.run, head.head)
+            return Executable(trunk.run, head.head, may_wait=False)
     return Executable(trunk.run, plain.head)
 
 

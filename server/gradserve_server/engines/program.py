@@ -69,6 +69,8 @@ class Executable:
     head: Head
     fused: Callable[[list[Array], Array], list[Array]] | None = None
     """Both at once, where that is faster."""
+    may_wait: bool = True
+    """Whether it uses TensorFlow's threads, which another model or an ablation can keep busy."""
 
     def answer(self, inputs: list[Array], questions: Array) -> list[Array]:
         return self.fused(inputs, questions) if self.fused else self.head(self.trunk(inputs), questions, False)

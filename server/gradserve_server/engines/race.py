@@ -128,8 +128,11 @@ def _winner(program: Program, plain: PlainGraph, probe: list[Array], pinned: str
     if winner.executable is None:
         raise LoadError(f"The engine {winner.engine!r} cannot run it: {winner.failure}. Leave `engine` unset.")
     if not any(trial.may_succeed_later for trial in trials):
-        cache.write(winner.engine.encode(), program.key, setting)
         _winners[program.structure, setting] = winner.engine
+        # Where LiteRT lost a slow race, the machine was probably busy. So the next start races again.
+        beaten = any(trial.engine == "litert" and trial.executable and trial is not winner for trial in trials)
+        if not (beaten and winner.seconds > _WORTH_BATCHING_SECONDS):
+            cache.write(winner.engine.encode(), program.key, setting)
     return winner.engine, winner.executable
 
 

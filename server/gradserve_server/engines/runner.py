@@ -9,7 +9,7 @@ import numpy as np
 
 from gradserve.results import Array
 from gradserve_server import metrics
-from gradserve_server.cam.methods import ABLATION, DEFAULT_METHOD, METHODS
+from gradserve_server.cam.methods import ABLATION, CLASS_BLIND, DEFAULT_METHOD, METHODS
 from gradserve_server.cam.scores import Question
 from gradserve_server.engines import race
 from gradserve_server.engines.ablation import Ablation
@@ -122,21 +122,24 @@ class Runner:
             return _answers(executable.answer(inputs, questions), len(works))
 
         ask_head = functools.partial(self._ask_head, executable, executable.trunk(inputs), asks, go_on)
-        answers = _answers(ask_head(questions), len(works))
+        method = asks[0].method
+        answers = _answers(ask_head(questions, method), len(works))
         wanted = [ask.targets or _best_first(answer, ask) for answer, ask in zip(answers, asks, strict=False)]
         for turn in range(1, max(map(len, wanted))):
             go_on()
             rows = [row for row, targets in enumerate(wanted) if turn < len(targets)]
             questions[rows, 0] = [wanted[row][turn] for row in rows]
-            further = _answers(ask_head(questions), len(works))
+            further = _answers(ask_head(questions, DEFAULT_METHOD if method == CLASS_BLIND else method), len(works))
             for row in rows:
-                answers[row].maps.extend(further[row].maps)
+                (one,), first = further[row].maps, answers[row].maps[0]
+                answers[row].maps.append(
+                    first._replace(target=one.target, score=one.score) if method == CLASS_BLIND else one
+                )
         return answers
 
     def _ask_head(
-        self, executable: Executable, cut: Cut, asks: list[Ask], go_on: GoOn, questions: Array
+        self, executable: Executable, cut: Cut, asks: list[Ask], go_on: GoOn, questions: Array, method: str
     ) -> list[Array]:
-        method = asks[0].method
         mask = None if asks[0].mask is None else _stack([ask.mask for ask in asks if ask.mask is not None])
         vector = None if asks[0].vector is None else _stack([ask.vector for ask in asks if ask.vector is not None])
         if mask is None and vector is None:

@@ -36,6 +36,7 @@ class Job:
         if self.options.resize and not all(one.is_aligned(each) for one in plan.placements for each in self._samples):
             self.options = dataclasses.replace(self.options, resize=False)
         self.runs = len(self.works) * len(plan.routes)
+        self.map_count = self.runs * plan.ask.count
         self.held_bytes = self.input_bytes + self.reply_bytes + (0 if plan.ask.mask is None else plan.ask.mask.nbytes)
         """The memory that it takes until it is answered."""
 
@@ -73,7 +74,7 @@ class Job:
         model, output, placements, answer = self.model, self.plan.output, self.plan.placements, by_layer[0]
         self._check_mask_shape(answer)
         small = not self._large_reply and (self.options.format in PICTURES or any(one.encoded for one in sample))
-        map_room = max(_SMALL_REPLY_MAP_BYTES // (self.runs * self.plan.ask.count), 4) if small else None
+        map_room = max(_SMALL_REPLY_MAP_BYTES // self.map_count, 4) if small else None
         maps = [
             present(raw, output, placement, sample, self.options, map_room)
             for placement, own in zip(placements, by_layer, strict=True)
@@ -141,7 +142,7 @@ class Job:
         if self.reply_bytes > limits.reply_bytes:
             raise ResourceExhausted(
                 f"The reply would be past the limit of {limits.reply_bytes} bytes (limits.reply_bytes). "
-                "Ask for fewer samples or classes, or set resize to false."
+                "Ask for fewer samples, classes or layers, for a smaller format, or set resize to false."
             )
         if self.input_bytes > limits.queue_bytes:
             raise ResourceExhausted(

@@ -23,6 +23,9 @@ class Placement:
         self._input = inputs[self._place]
         self.input = self._input.name
         self._own_axes = [axis for _, axis in sources]
+        self._positions_per_value = math.prod(one.size for one in self._grid.positions) / math.prod(
+            self._input.trial_shape
+        )
         self._covers_all = all(factor.span == WHOLE for factor in self._grid.positions)
 
     def axes(self, sample: Sequence[Prepared]) -> tuple[int, ...]:
@@ -41,8 +44,11 @@ class Placement:
         shape = sample[self._place].shape
         positions = math.prod(shape[axis] for axis in self._axes)
         channels = math.prod(shape) // positions if options.tile_channels else 1
-        own = math.prod(factor.size for factor in self._grid.positions)
-        return channels * (positions if options.resize else own)
+        return channels * (positions if options.resize else self.own_elements(sample))
+
+    def own_elements(self, sample: Sequence[Prepared]) -> int:
+        """About how many positions the layer will have."""
+        return math.ceil(self._positions_per_value * self.sent(sample).array.size)
 
     def place(self, heatmap: Array, sample: Sequence[Prepared], options: Options, max_elements: int | None) -> Array:
         sent = sample[self._place]

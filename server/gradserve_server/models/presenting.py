@@ -18,17 +18,17 @@ from gradserve_server.models.plans import PICTURES
 
 _BYTES_PER_VALUE = {"float32": 4, "uint8": 1}
 _PICTURE_SIDE = 800
-_BYTES_PER_PIXEL = 3
-_BYTES_PER_REGION = 48
+_BYTES_PER_PIXEL = {"png": 3, "jpeg": 1}  # For a picture of noise.
+_BYTES_PER_REGION, _BYTES_PER_MAP = 48, 128
 _OVER_THE_INPUT = Options()
 
 
 def map_bytes(placement: Placement, sample: Sequence[Prepared], options: Options) -> int:
-    """At most what one map will add to a reply."""
-    regions = MAX_REGIONS * _BYTES_PER_REGION if options.regions else 0
-    if options.format in PICTURES:
-        return regions + _BYTES_PER_PIXEL * _PICTURE_SIDE**2
-    return regions + _BYTES_PER_VALUE.get(options.format, 0) * placement.elements(sample, options)
+    """At most what one map will take, as it waits to be presented or in the reply."""
+    size = _BYTES_PER_PIXEL.get(options.format, 0) * _PICTURE_SIDE**2
+    size += _BYTES_PER_VALUE.get(options.format, 0) * placement.elements(sample, options)
+    size += MAX_REGIONS * _BYTES_PER_REGION if options.regions else 0
+    return _BYTES_PER_MAP + max(size, 4 * placement.own_elements(sample))
 
 
 def present(
@@ -40,9 +40,11 @@ def present(
     regions: tuple[Region, ...] = ()
     if options.regions or is_picture:
         over_input = placement.place(raw.heatmap, sample, _OVER_THE_INPUT, None) if axes else raw.heatmap
-        regions = tuple(find_regions(over_input, options.regions)) if options.regions else ()
+        most = None if room is None else max(room // (2 * _BYTES_PER_REGION), 1)
+        regions = tuple(find_regions(over_input, options.regions)[:most]) if options.regions else ()
         if axes and (sent := placement.sent(sample)).encoded and sent.box:
             regions = tuple(_in_photo(region, over_input, sent.box) for region in regions)
+    room = room and max(room - _BYTES_PER_MAP - len(regions) * _BYTES_PER_REGION, 4)
     if size := _BYTES_PER_VALUE.get(options.format):
         heatmap = placement.place(raw.heatmap, sample, options, room and room // size)
         heatmap = heatmap if options.format == "float32" else np.rint(heatmap * 255).astype(np.uint8)
@@ -51,7 +53,7 @@ def present(
     if not is_picture:
         return one
     sent = placement.sent(sample)
-    side = _PICTURE_SIDE if room is None else min(math.isqrt(room // _BYTES_PER_PIXEL), _PICTURE_SIDE)
+    side = _PICTURE_SIDE if room is None else min(math.isqrt(room // _BYTES_PER_PIXEL[options.format]), _PICTURE_SIDE)
     picture = draw(
         dataclasses.replace(one, heatmap=over_input), sent.original, box=sent.box, format=options.format, max_side=side
     )

@@ -13,7 +13,7 @@ from gradserve_server import metrics
 from gradserve_server.errors import Refusal
 from gradserve_server.models.jobs import Job
 from gradserve_server.models.model import Model
-from gradserve_server.models.plans import Plan
+from gradserve_server.models.plans import PICTURES, Plan
 from gradserve_server.rpc import messages
 from gradserve_server.scheduling.batcher import Batcher
 from gradserve_server.scheduling.lane import Ticket
@@ -21,7 +21,7 @@ from gradserve_server.scheduling.registry import Registry
 
 _MAX_ID_LENGTH = 256
 # Past this, decoding or encoding takes over a millisecond, and moves off the event loop.
-_INLINE_BYTES = 2**20
+_INLINE_BYTES, _INLINE_MAPS = 2**20, 16
 
 log = logging.getLogger(__name__)
 
@@ -66,12 +66,12 @@ class Exchange:
                 batcher.refuse_if_overloaded(plan, len(content), seconds_left)
             self._batcher = batcher
             batcher.series.in_flight.inc()
-            if _is_heavy(request, len(content), batcher.model):
-                job = await batcher.off_loop(lambda: _read_job(plan, request), len(content))
+            if plan is None or _is_heavy(request, len(content), batcher.model):
+                job = await batcher.off_loop(lambda: _read_job(batcher.model, plan, request), len(content))
             else:
-                job = _read_job(plan, request)
+                job = _read_job(batcher.model, plan, request)
             if not self._streamed:  # Only now is its decoded size known.
-                batcher.refuse_if_overloaded(plan, job.held_bytes, None)
+                batcher.refuse_if_overloaded(job.plan, job.held_bytes, None)
             self._decode_seconds = time.perf_counter() - self._started
             self._ticket = batcher.submit(job)
         except Exception as error:
@@ -83,7 +83,12 @@ class Exchange:
             try:
                 await ticket.done
                 encode, size = functools.partial(self._encode, ticket, batcher.series), ticket.job.reply_bytes
-                is_heavy = size > _INLINE_BYTES or ticket.job.options.regions
+                is_heavy = (
+                    size > _INLINE_BYTES
+                    or ticket.job.map_count > _INLINE_MAPS
+                    or ticket.job.options.regions
+                    or ticket.job.options.format in PICTURES
+                )
                 reply = await batcher.off_loop(encode, size) if is_heavy else encode()
                 self._count(StatusCode.OK)
                 return reply
@@ -162,5 +167,6 @@ def _is_heavy(request: pb.ExplainRequest, size: int, model: Model) -> bool:
     return any(entry.HasField("image") or (resizes and len(entry.tensor.shape) > 3) for entry in request.inputs)
 
 
-def _read_job(plan: Plan, request: pb.ExplainRequest) -> Job:
+def _read_job(model: Model, plan: Plan | None, request: pb.ExplainRequest) -> Job:
+    plan = plan or Plan(model, wire.read_options(request.options))
     return Job(plan, messages.read_entries(request), request.sample_count, large_reply=request.accept_large_reply)

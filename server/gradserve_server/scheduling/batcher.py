@@ -47,17 +47,20 @@ class Batcher:
     def depth(self) -> int:
         return len(self._usual.waiting) + len(self._slow.waiting) + self._with_helpers
 
-    def plan(self, options: bytes, read: Callable[[], Options]) -> Plan:
-        """Callers mostly repeat their options, so plans are kept by the serialised form that `read` parses."""
+    def plan(self, options: bytes, read: Callable[[], Options]) -> Plan | None:
+        """Callers mostly repeat their options, so plans are kept by the serialised form that `read` parses.
+
+        None for options so large that they should be read off the event loop.
+        """
+        if len(options) > _LARGEST_KEPT_OPTIONS:
+            return None
         if (plan := self._plans.get(options)) is None:
-            plan = Plan(self.model, read())
             if len(self._plans) >= _PLANS_KEPT:
                 self._plans.clear()
-            if len(options) <= _LARGEST_KEPT_OPTIONS:
-                self._plans[options] = plan
+            plan = self._plans[options] = Plan(self.model, read())
         return plan
 
-    def refuse_if_overloaded(self, plan: Plan, size: int, seconds_left: float | None) -> None:
+    def refuse_if_overloaded(self, plan: Plan | None, size: int, seconds_left: float | None) -> None:
         """Also refuses a call that would miss its deadline in the queue, while it can still go elsewhere."""
         limits = self.model.limits
         if self.depth >= limits.queue_requests:
@@ -98,8 +101,8 @@ class Batcher:
         """Drops whatever has not been computed, and frees its place in the queue at once."""
         self._lane(ticket.job.plan).cancel(ticket)
 
-    def _lane(self, plan: Plan) -> Lane:
-        return self._slow if plan.ask.method == ABLATION else self._usual
+    def _lane(self, plan: Plan | None) -> Lane:
+        return self._slow if plan and plan.ask.method == ABLATION else self._usual
 
     def _leave(self, ticket: Ticket) -> None:
         self._release(ticket.job.held_bytes)

@@ -86,7 +86,7 @@ class Lane:
             )
 
     def _take_batch(self) -> tuple[Route, Shares, list[Work], float]:
-        """Takes the first sample waiting and those that can join it. Returns how long they should take, too."""
+        """Takes the first sample waiting and those that can join it. Returns how long they are sure to take, too."""
         route, (first, *_) = self.waiting[0].remaining
         choice = self._model.choice_for(route, first.shapes)
         room = max(choice.seconds) if choice and first.ask.method != ABLATION else 1
@@ -98,12 +98,8 @@ class Lane:
         if choice is None or not all(work.ask.is_usual and work.shapes == first.shapes for work in works):
             return route, shares, works, math.inf
         size = choice.batch_size_for(len(works))
-        return (
-            route,
-            shares,
-            works,
-            choice.seconds[size] * math.ceil(len(works) / size) * max(work.ask.count for work in works),
-        )
+        runs = math.ceil(len(works) / size) * max(work.ask.count for work in works)
+        return route, shares, works, math.inf if choice.executables[size].may_wait else choice.seconds[size] * runs
 
     def _compute(self, route: Route, shares: Shares, works: list[Work]) -> tuple[list[Answer | Exception], float]:
         def go_on() -> None:
