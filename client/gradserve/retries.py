@@ -47,7 +47,8 @@ class Backoff:
         if is_unreachable(error):
             problem = (
                 f"Cannot reach a gradserve server at {self._address}. "
-                f"Check that it runs there, and that both sides agree on TLS. ({error})"
+                f"Check that it runs there, and that both sides agree on TLS: the certificate must be trusted, "
+                f"and must name this host. ({error})"
             )
         else:
             problem, self._last_reached = f"The server at {self._address} is unavailable: {error}", now

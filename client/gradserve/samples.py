@@ -25,7 +25,7 @@ def as_array(value: Any) -> Array:
     if array.dtype.kind not in "biuf" or array.dtype.itemsize > 8:
         raise InvalidArgument(
             f"Got {type(value).__name__} data of dtype {array.dtype}. "
-            "Send an array of real numbers, or an image file's bytes."
+            "Send an array of real numbers, or an image file's bytes, as `Path.read_bytes` gives them."
         )
     return array
 

@@ -34,7 +34,7 @@ def quote(text: str) -> str:
 def suggest(wanted: str, known: Iterable[str]) -> str:
     """A sentence listing what is known, or the closest of it if that is too much to list."""
     names = list(known)
-    if len(names) <= 6:
+    if len(names) <= 6 or (len(names) <= 12 and not difflib.get_close_matches(wanted[:_MAX_QUOTED], names)):
         return f"Choose from {', '.join(map(repr, names))}." if names else "There are none."
     return f"Closest: {difflib.get_close_matches(wanted[:_MAX_QUOTED], names, n=1, cutoff=0)[0]!r}."
 

@@ -179,7 +179,7 @@ def test_mutual_tls_and_a_token(command, folder, tmp_path):
             status, text = command(server, *identity, *token, "--tls-ca", tmp_path / "ca", "--json", *kind)
             assert status == 0
             assert json.loads(text)["answered"]
-        assert "Send a valid token" in command(server, *identity, "--tls-ca", tmp_path / "ca")[0]
+        assert "The token is missing" in command(server, *identity, "--tls-ca", tmp_path / "ca")[0]
 
 
 @given(

@@ -114,6 +114,12 @@ def test_what_stops_the_run_is_one_line(explain, tmp_path, arguments, model, mes
     assert message in run.stderr
 
 
+def test_a_mistake_in_the_options_is_reported_once(explain, tmp_path):
+    save(tmp_path / "batch.npy", noise(5, 64, 3))
+    run = explain("batch.npy", "--layer", "late", "--regions")
+    assert (run.returncode, run.stderr.count("no layer 'late'")) == (1, 1)
+
+
 def test_a_closed_pipe_ends_it_quietly(explain, tmp_path):
     save(tmp_path / "x.npy", noise(2000, 64, 3))
     reading, writing = os.pipe()

@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from gradserve import Box, InvalidArgument, Map, Region, Result
+from gradserve import Box, InvalidArgument, Map, Options, Region, Result
 from gradserve.drawing import draw
 from gradserve.drawing.canvas import CAPTION_HEIGHT
 from tests.support.networks import noise
@@ -109,6 +109,12 @@ def test_a_sheet_includes_the_hottest_slice(depth_axis):
     heat = np.moveaxis(spot((60, 64, 64), 2, slice(30, 40), slice(30, 40)), 0, depth_axis)
     row, column = centre(warm(body(map_of(heat, (0, 1, 2)), np.zeros(heat.shape))))
     assert max(row, column) < 0.25
+
+
+def test_the_caption_tells_the_questions_apart():
+    asked = [{}, {"counterfactual": True}, {"contrast": 2}, {"method": "eigencam"}]
+    one = map_of(spot((40, 60), 5, 5), (0, 1))
+    assert len({draw(one, options=Options(**options)) for options in asked}) == len(asked)
 
 
 def test_the_caption_shows_label_score_and_blankness():

@@ -3,6 +3,7 @@
 import ast
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -11,6 +12,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from gradserve_server import Explainer
 from gradserve_server.cli.child import ChildServer
 from tests.support import zoo
 from tests.support.eager import assert_close, gradcam, stretch
@@ -88,6 +90,27 @@ def test_the_python_examples(address, networks):
         names := {"sample": SERIES},
     )
     assert_close(names["result"].heatmap, expected_map(networks["ecg"], SERIES))
+
+
+def test_the_examples_of_explain_and_check(address):
+    """Their names are the reader's own, so these stand in. TLS is left to the tests of access."""
+    Path("photos").mkdir()
+    shutil.copy("photo.png", "photos")
+    Path("photos/broken.png").write_bytes(b"?")
+    np.save("samples.npy", [SERIES, SERIES[::-1]])
+    own = {"patient.csv": "ecg.csv", "AV block": "1", "model.keras": "ecg.keras", "block4_out": "features"}
+    for command in commands("docs/check.md", "check"):
+        assert "deletion" in run(*(own.get(word, word) for word in command))
+    Path("photos/broken.png").unlink()
+    for name, *words in commands("docs/explain.md", "explain")[:2]:
+        assert ".heatmap" in run(
+            name, "--model", "pets", "--address", address, *(own.get(word, word) for word in words)
+        )
+    exec(
+        *blocks("docs/explain.md", "python"),
+        {"result": Explainer("ecg.keras", engine="graph").explain(SERIES), "sample": SERIES},
+    )
+    assert Image.open("map.png").format == "PNG"
 
 
 def test_the_bench_examples(address):

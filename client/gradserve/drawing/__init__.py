@@ -7,6 +7,7 @@ import cv2
 
 from gradserve.drawing import canvas, overlays, scenes, traces
 from gradserve.errors import InvalidArgument
+from gradserve.options import Options
 from gradserve.results import Array, Box, Map, Result
 from gradserve.samples import Sample
 
@@ -21,6 +22,7 @@ def draw(
     sample: Sample | None = None,
     *,
     box: Box | None = None,
+    options: Options | None = None,
     format: str = "png",
     max_side: int = 800,
     channels: Sequence[str] = (),
@@ -28,7 +30,7 @@ def draw(
     """Returns a "png" or "jpeg" file, neither side of which is longer than `max_side`. Threads may call it at once.
 
     `sample` is what was sent; without it the heat is drawn alone. A result's maps are drawn side by side.
-    `box` is `Result.box`, for when only a map is given. `channels` names the traces of a series.
+    `box` and `options` are the result's, for when only a map is given. `channels` names the traces of a series.
     """
     if format not in _ENCODINGS:
         raise InvalidArgument(f"format must be 'png' or 'jpeg', but got {format!r}.")
@@ -38,18 +40,22 @@ def draw(
     if isinstance(explanation, Result):
         if explanation.error:
             raise explanation.error
-        maps, box = explanation.maps, box or explanation.box
+        maps, box, options = explanation.maps, box or explanation.box, explanation.options
     else:
         maps = [explanation]
     columns = math.ceil(math.sqrt(len(maps)))
     side = max((max_side + canvas.GAP) // columns - canvas.GAP, _MIN_PANEL)
-    picture = canvas.sheet([_panel(one, sample, box, side, channels) for one in maps], columns)
+    picture = canvas.sheet(
+        [_panel(one, sample, box, options or Options(normalize=False), side, channels) for one in maps], columns
+    )
     if (scale := max_side / max(picture.shape[:2])) < 1:
         picture = canvas.resized(picture, *(max(int(length * scale), 1) for length in picture.shape[:2]))
     return cv2.imencode(f".{format}", picture, _ENCODINGS[format])[1].tobytes()
 
 
-def _panel(one: Map, sample: Sample | None, box: Box | None, side: int, channels: Sequence[str]) -> Array:
+def _panel(
+    one: Map, sample: Sample | None, box: Box | None, options: Options, side: int, channels: Sequence[str]
+) -> Array:
     scene = scenes.compose(one, sample, box, side)
     height = side - canvas.CAPTION_HEIGHT
     colours, note = canvas.COLOURS, "importance"
@@ -60,4 +66,4 @@ def _panel(one: Map, sample: Sample | None, box: Box | None, side: int, channels
         body = overlays.image(scene, side, height)
     else:
         body, note = overlays.slices(scene, side, height)
-    return canvas.captioned(body, one, note, colours, scene.peak, _MIN_PANEL)
+    return canvas.captioned(body, one, options, note, colours, scene.peak, _MIN_PANEL)

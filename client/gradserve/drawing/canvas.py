@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import cv2
 import numpy as np
 
+from gradserve.options import Options
 from gradserve.results import Array, Map
 
 GAP = 4
@@ -61,8 +62,8 @@ def shortened(text: str, width: int, size: int = SMALL) -> str:
     return text
 
 
-def captioned(body: Array, one: Map, note: str, colours: Array, peak: float, min_width: int) -> Array:
-    """Puts the class, the score, the layer and the colour scale above a picture."""
+def captioned(body: Array, one: Map, options: Options, note: str, colours: Array, peak: float, min_width: int) -> Array:
+    """Puts the question, the score, the layer and the colour scale above a picture."""
     width = max(body.shape[1], min_width)
     pixels = np.empty((CAPTION_HEIGHT + body.shape[0], width, 3), np.uint8)
     pixels[: CAPTION_HEIGHT if width == body.shape[1] else None] = _BACKGROUND
@@ -70,18 +71,30 @@ def captioned(body: Array, one: Map, note: str, colours: Array, peak: float, min
     pixels[CAPTION_HEIGHT:, left : left + body.shape[1]] = body
 
     # The index stays whole, since the font lacks some scripts.
-    facts = f"similarity {one.score:.3g}" if one.target < 0 else f"class {one.target}, score {one.score:.3g}"
+    rival = "" if options.contrast is None else f" rather than {options.contrast}"
+    facts = f"similarity {one.score:.3g}" if one.target < 0 else f"class {one.target}{rival}, score {one.score:.3g}"
+    facts = f"AGAINST {facts}" if options.counterfactual else facts
     room = width - 2 * _MARGIN
     title = f"{shortened(one.label, room - text_width(f'_· {facts}_', 16), 16)} · {facts}" if one.label else facts
     write(pixels, title, _MARGIN, 20, 16, WHITE)
     if one.blank:
-        write(pixels, "Blank map: nothing here is positive evidence.", _MARGIN, 39, 13, OUTLINE)
+        write(
+            pixels,
+            f"Blank map: nothing here is evidence {'against' if options.counterfactual else 'for'} it.",
+            _MARGIN,
+            39,
+            13,
+            OUTLINE,
+        )
         return pixels
-    top = f"{peak:.2g}" if peak < 10 or peak >= 1e4 else f"{peak:.0f}"
+    top = "peak" if options.normalize else f"{peak:.2g}" if peak < 10 or peak >= 1e4 else f"{peak:.0f}"
     bar = width - _MARGIN - text_width(top) - GAP - _BAR_WIDTH
     pixels[30:39, bar : bar + _BAR_WIDTH] = colours[:: len(colours) // _BAR_WIDTH, 0]
     write(pixels, "0", bar - 12, 39)
     write(pixels, top, bar + _BAR_WIDTH + GAP, 39)
-    note = f"{note[:1].upper()}{note[1:]}" + (f" · layer {one.layer}" if one.layer else "")
-    write(pixels, shortened(note, bar - 20 - _MARGIN), _MARGIN, 39)
+    parts = [f"{note[:1].upper()}{note[1:]}", options.method, one.layer and f"layer {one.layer}"]
+    room = bar - 20 - _MARGIN
+    if text_width(line := " · ".join(filter(None, parts))) > room and note == "importance":
+        line = " · ".join(filter(None, [options.method, one.layer]))
+    write(pixels, shortened(line, room), _MARGIN, 39)
     return pixels

@@ -55,7 +55,7 @@ def plot(scene: Scene, width: int, max_height: int, names: Sequence[str]) -> tup
     for step in range(0, steps, _round_up(steps * _TICK_SPACING / columns)):
         x, length = column_of(step), canvas.text_width(str(step))
         pixels[height : height + 4, x] = canvas.GREY
-        canvas.write(pixels, str(step), min(x - length // 2, width - length - 2), height + 17)
+        canvas.write(pixels, str(step or "step 0"), min(x - length // 2, width - length - 2), height + 17)
     note = "importance over time" + (", shared by all channels" if total != 1 else "")
     return pixels, note + (f" ({len(shown)} of {total} drawn)" if len(shown) < total else "")
 

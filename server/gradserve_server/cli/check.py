@@ -4,6 +4,7 @@ import argparse
 import heapq
 import json
 import random
+import sys
 import textwrap
 import time
 from collections.abc import Iterator
@@ -35,10 +36,14 @@ def run(arguments: argparse.Namespace) -> None:
         if arguments.config and model.name != arguments.source:
             raise LoadError(f"{str(arguments.config)!r} has no model {arguments.source!r}. Give a name from that file.")
         checker = Checker(model, choose_layers(model, arguments.layer), arguments.method, arguments.seed)
-        works = []
-        for name, sample in _draw_samples(arguments, model):
-            with _blaming(name):
+        works, problems = [], list[LoadError]()
+        for name, sample in _draw_samples(arguments, model, problems):
+            with _blaming(name, problems):
                 works.append((name, checker.prepare(sample, preprocessed=arguments.preprocessed)))
+    if not works:
+        raise problems[0]
+    for problem in problems:
+        print(f"gradserve: Left out {problem}", file=sys.stderr)
     if arguments.engines:
         with tqdm(desc="Building each layer's engines", bar_format="{desc}", leave=False, disable=None):
             model.warm()
@@ -56,7 +61,7 @@ def run(arguments: argparse.Namespace) -> None:
     (_print_json if arguments.json else _print_report)(model, checker, names, arguments)
 
 
-def _draw_samples(arguments: argparse.Namespace, model: Model) -> list[tuple[str, Sample]]:
+def _draw_samples(arguments: argparse.Namespace, model: Model, problems: list[LoadError]) -> list[tuple[str, Sample]]:
     """At random, since files are often sorted by class. Only as many files are read as samples are wanted."""
     inputs, chance = model.info.inputs, random.Random(arguments.seed)
     listing = list_files(arguments.files, kinds := suffixes(inputs))
@@ -68,7 +73,7 @@ def _draw_samples(arguments: argparse.Namespace, model: Model) -> list[tuple[str
 
     def samples() -> Iterator[tuple[str, Sample]]:
         for file in files[: arguments.samples]:
-            with _blaming(file):
+            with _blaming(file, problems):
                 for read in read_samples(Path(file), inputs, columns=arguments.columns, decimal=arguments.decimal):
                     yield file if read.index is None else f"{file}[{read.index}]", read.sample
 
@@ -76,11 +81,14 @@ def _draw_samples(arguments: argparse.Namespace, model: Model) -> list[tuple[str
 
 
 @contextmanager
-def _blaming(name: str) -> Iterator[None]:
+def _blaming(name: str, problems: list[LoadError] | None = None) -> Iterator[None]:
+    """Names the sample in an error, which it adds to `problems` if there are such, and else raises."""
     try:
         yield
     except Error as error:
-        raise LoadError(f"{name!r}: {error}") from None
+        if problems is None:
+            raise LoadError(f"{name!r}: {error}") from None
+        problems.append(LoadError(f"{name!r}: {error}"))
 
 
 def _print_json(model: Model, checker: Checker, names: list[str], arguments: argparse.Namespace) -> None:

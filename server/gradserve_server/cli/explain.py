@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import errno
+import functools
 import os
 import signal
 import sys
@@ -110,7 +111,16 @@ def _answers(
         while waiting and isinstance(error := waiting[0][1], Error):
             yield _Answer(waiting.popleft()[0], None, Result(request_id="", error=error))
 
+    @functools.cache
+    def refusal_of_no_sample() -> str:
+        try:
+            return str(client.explain_batch(model.name, [], version=arguments.version, **options))
+        except Error as error:
+            return str(error)
+
     for result in client.explain_stream(model.name, samples(), version=arguments.version, **options):
+        if result.error and str(result.error) == refusal_of_no_sample():  # Then the fault is in the options.
+            raise result.error
         yield from unread()
         file, read = waiting.popleft()
         assert isinstance(read, FileSample)
@@ -147,7 +157,9 @@ def _save(answer: _Answer, place: Path, arguments: argparse.Namespace) -> list[S
         contents = {".npy": folders.npy(one.heatmap)}
         if suffix := _PICTURE_SUFFIXES.get(arguments.picture):
             style = {"format": arguments.picture, "max_side": arguments.picture_size}
-            contents[suffix] = draw(one, read.sample, box=result.box, channels=read.channels, **style)
+            contents[suffix] = draw(
+                one, read.sample, box=result.box, options=result.options, channels=read.channels, **style
+            )
         tag = f".sample{read.index}" * (read.index is not None) + f".map{number}" * (len(result.maps) > 1)
         saved.append(Saved(one, *folders.write_new(place, tag, contents)))
     return saved

@@ -33,7 +33,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--score", choices=["logit", "output"], default="logit", help="what to differentiate; default: %(default)s")
     add("--counterfactual", action="store_true", help="show the evidence against the target")
     add("--mask", type=Path, metavar="FILE.npy", help="segmentation: the positions to explain")
-    add("--regions", type=float, default=0, metavar="FRACTION", help="outline the areas above this part of the peak")
+    regions = "outline the areas above this part of the peak; alone, a half"
+    add("--regions", type=float, nargs="?", const=True, default=0, metavar="FRACTION", help=regions)
     add("--no-normalize", dest="normalize", action="store_false", help="do not divide the map by its peak")
     add("--no-resize", dest="resize", action="store_false", help="keep the map at the layer's resolution")
     add("--tile-channels", action="store_true", help="repeat the map along the input's channels")

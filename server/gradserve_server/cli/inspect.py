@@ -68,7 +68,9 @@ def _starter_settings(model: Model, source: str) -> str:
     if not output.labels:
         lines.append(f'# labels = "labels.txt"  # {output.scoring.classes} lines, or a list')
     if any(one.is_picture and not one.accepts_images for one in model.inputs):
-        lines.append('# preprocessing = "tf"  # as in training; needed for encoded images')
+        lines.append(
+            '# preprocessing = { mode = "tf", antialias = false }  # as in training; needed for encoded images'
+        )
     if not model.compiled_shapes:
         lines.append(f"# shapes = [{list(model.analysis.sample_shapes[0])}]  # the sizes to make fast")
     return "\n".join(lines)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
-from gradserve import Map, ModelInfo, Result
+from gradserve import Map, ModelInfo, Region, Result
 
 _MAX_FILE_WIDTH, _MAX_LABEL_WIDTH = 48, 24
 _ALWAYS = ("target", "label", "score", "heatmap_path", "picture_path")
@@ -39,6 +39,8 @@ class Report:
         for one, heatmap_path, picture_path in maps:
             if not self._as_json:
                 where = f"{picture_path or heatmap_path}{' (blank map)' * one.blank}"
+                where += f" (layer {one.layer})" * (len(result.options.layers) > 1)
+                where += f" (top region {_extent(one.regions[0])}, of {len(one.regions)})" if one.regions else ""
                 target = "-" if one.target < 0 else str(one.target)
                 self._print_row(_name(file, index), target, one.label or "-", f"{one.score:.4g}", where)
                 continue
@@ -49,6 +51,9 @@ class Report:
                 **dict(zip(_ALWAYS, (one.target, one.label, one.score, *paths), strict=True)),
                 blank=one.blank,
                 layer=one.layer,
+                method=result.options.method,
+                counterfactual=result.options.counterfactual,
+                contrast=result.options.contrast,
                 regions=[dataclasses.asdict(region) for region in one.regions],
                 box=result.box and result.box._asdict(),
                 predicted=result.predicted,
@@ -76,9 +81,8 @@ class Report:
         self._progress.close()
 
     def _advance(self, index: int | None) -> None:
-        self._progress.total = (self._progress.total or 0) + bool(
-            index
-        )  # A file counts as one sample until it shows more.
+        # A file counts as one sample until it shows more.
+        self._progress.total = (self._progress.total or 0) + bool(index)
         self._progress.update()
 
     def _print_row(self, file: str, target: str, label: str, score: str, where: str) -> None:
@@ -97,6 +101,10 @@ class Report:
 
 def _name(file: str, index: int | None) -> str:
     return file if index is None else f"{file}[{index}]"
+
+
+def _extent(region: Region) -> str:
+    return str([f"{start}:{stop}" for start, stop in zip(region.start, region.stop, strict=True)]).replace("'", "")
 
 
 def _printable(text: str) -> str:

@@ -55,7 +55,12 @@ def present(
     sent = placement.sent(sample)
     side = _PICTURE_SIDE if room is None else min(math.isqrt(room // _BYTES_PER_PIXEL[options.format]), _PICTURE_SIDE)
     picture = draw(
-        dataclasses.replace(one, heatmap=over_input), sent.original, box=sent.box, format=options.format, max_side=side
+        dataclasses.replace(one, heatmap=over_input),
+        sent.original,
+        box=sent.box,
+        options=options,
+        format=options.format,
+        max_side=side,
     )
     return dataclasses.replace(one, picture=picture)
 

@@ -110,7 +110,10 @@ class _TokenCheck(grpc.aio.ServerInterceptor):
 
 
 async def _refuse(requests: object, context: grpc.aio.ServicerContext[Any, Any]) -> NoReturn:
-    await context.abort(grpc.StatusCode.UNAUTHENTICATED, "Send a valid token, as `authorization: Bearer TOKEN`.")
+    await context.abort(
+        grpc.StatusCode.UNAUTHENTICATED,
+        "The token is missing or wrong. Send `authorization: Bearer TOKEN`, or give the command --token-file.",
+    )
 
 
 def split_address(address: str) -> tuple[str, int]:
