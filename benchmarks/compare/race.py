@@ -21,9 +21,9 @@ RIVAL_TOLERANCE = 1e-3  # They add epsilons, and promise no precision.
 GROUPS = [
     (("Xplique",), peer_python("tensorflow"), "tensorflow_peers"),
     (("tf-keras-vis",), peer_python("tensorflow"), "tensorflow_peers"),
-    (("Captum",), peer_python("torch"), "torch_peers"),
-    (("TorchCAM",), peer_python("torch"), "torch_peers"),
-    (("pytorch-grad-cam",), peer_python("torch"), "torch_peers"),
+    (("Captum", "tuned Captum"), peer_python("torch"), "torch_peers"),
+    (("TorchCAM", "tuned TorchCAM"), peer_python("torch"), "torch_peers"),
+    (("pytorch-grad-cam", "tuned pytorch-grad-cam"), peer_python("torch"), "torch_peers"),
     (FUNCTIONS, sys.executable, "by_hand"),
     (FORWARD, sys.executable, "by_hand"),
     (MATMULS, sys.executable, "matmul"),

@@ -7,12 +7,13 @@ OURS = "gradserve"
 RESNET = "timm-ResNet50"
 SERIES = "Conv1D"
 MOBILE = ("MobileNetV2", "EfficientNetB0")
-# Any name in keras.applications will do.
-SIX = ("DenseNet121", "InceptionV3", "Xception", "MobileNetV3Small", "ConvNeXtTiny", "ResNet50V2")
+# Any name in keras.applications will do. Nothing in gradserve was tuned on these families.
+SIX = ("DenseNet121", "InceptionV3", "Xception", "NASNetMobile", "ConvNeXtTiny", "VGG16")
 
 MATRIX_SIZE = 2048
 CALLERS = 32
 LIBRARIES = ("Xplique", "tf-keras-vis", "Captum", "TorchCAM", "pytorch-grad-cam")
+TUNED = tuple(f"tuned {name}" for name in LIBRARIES[2:])
 FUNCTIONS = ("tf.function", "tf.function, XLA")
 FORWARD = ("forward pass", "forward pass, XLA")
 MATMULS = ("NumPy matmul", "TensorFlow matmul")
@@ -47,6 +48,8 @@ def table(six=SIX):
     return {
         "resnet": race([RESNET], LIBRARIES, 2),
         "mobile": race(MOBILE, LIBRARIES, 6),
+        "tuned": race([RESNET], TUNED, 2),
+        "tuned-mobile": race(MOBILE, TUNED, 6),
         "six": race(six, FUNCTIONS, 1.2),
         "forward": race(six, FORWARD, 1),
         "stream": race([SERIES], ("tf-keras-vis",), 20, "{}, streamed"),

@@ -229,7 +229,9 @@ def test_threads_may_share_an_explainer(models):
 
 
 def litert_ops(explainer):
-    return [op["op_name"] for op in executable(explainer).trunk.__self__._interpreter._get_ops_details()]
+    free = executable(explainer).trunk.__self__._free
+    free.put(interpreter := free.get())
+    return [op["op_name"] for op in interpreter._get_ops_details()]
 
 
 @pytest.mark.parametrize(("size", "channels", "padding"), [((27, 30), 128, "same"), ((16, 16), 256, "valid")])

@@ -1,8 +1,8 @@
 """The LiteRT engine: the trunk, and the head too where that converts and agrees with TensorFlow's."""
 
 import contextlib
+import queue
 import tempfile
-import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -35,20 +35,24 @@ _REFUSED = b"refused:"
 
 
 class Model:
-    """An interpreter, with its tensors' indices looked up once. It serves one caller at a time."""
+    """Interpreters of one converted model. Each serves one caller at a time."""
 
-    def __init__(self, content: bytes, threads: int) -> None:
-        self._interpreter = _load(content, threads)
-        self._inputs = [details["index"] for details in self._interpreter.get_input_details()]
-        self._outputs = [details["index"] for details in self._interpreter.get_output_details()]
-        self._lock = threading.Lock()
+    def __init__(self, content: bytes, threads: int, copies: int = 1) -> None:
+        self._free: queue.SimpleQueue[Interpreter] = queue.SimpleQueue()
+        for _ in range(copies):
+            self._free.put(interpreter := _load(content, threads))
+        self._inputs = [details["index"] for details in interpreter.get_input_details()]
+        self._outputs = [details["index"] for details in interpreter.get_output_details()]
 
     def run(self, arguments: Sequence[Array], skipped_outputs: int = 0) -> list[Array]:
-        with self._lock:
+        interpreter = self._free.get()
+        try:
             for index, argument in zip(self._inputs, arguments, strict=True):
-                self._interpreter.set_tensor(index, argument)
-            self._interpreter.invoke()
-            return [self._interpreter.get_tensor(index) for index in self._outputs[: -skipped_outputs or None]]
+                interpreter.set_tensor(index, argument)
+            interpreter.invoke()
+            return [interpreter.get_tensor(index) for index in self._outputs[: -skipped_outputs or None]]
+        finally:
+            self._free.put(interpreter)
 
     def head(self, cut: Cut, questions: Array, views: bool) -> list[Any]:
         return self.run([*cut, questions], 0 if views else VIEWS)
@@ -67,15 +71,19 @@ def _load(content: bytes, threads: int) -> Interpreter:
     return interpreter
 
 
-def build(program: Program, plain: PlainGraph, probe: list[Array]) -> Executable:
-    """Builds for the shapes of `probe`, batch axis included."""
+def build(program: Program, plain: PlainGraph, probe: list[Array], copies: int = 1) -> Executable:
+    """Builds for the shapes of `probe`, batch axis included. Several copies divide the cores between them."""
+
+    def model(content: bytes, arguments: list[Array]) -> Model:
+        return _fastest(content, arguments) if copies == 1 else Model(content, loky.cpu_count() // copies, copies)
+
     halves, batch = program.halves, len(probe[0])
-    trunk = _fastest(_converted(program, "trunk", lambda *inputs: halves.trunk(inputs), specs_of(probe)), probe)
+    trunk = model(_converted(program, "trunk", lambda *inputs: halves.trunk(inputs), specs_of(probe)), probe)
     cut = trunk.run(probe)
     with contextlib.suppress(Unconvertible, RuntimeError, ValueError):
         signature = [*specs_of(cut), questions_spec(batch)]
         content = _converted(program, "head", lambda *inputs: halves.head(inputs[:-1], inputs[-1]), signature)
-        head = _fastest(content, [*cut, sample_questions(batch)])
+        head = model(content, [*cut, sample_questions(batch)])
         if heads_agree(head.head, plain.head, cut, batch):
             return Executable(trunk.run, head.head, may_wait=False)
     return Executable(trunk.run, plain.head)

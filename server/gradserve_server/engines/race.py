@@ -34,6 +34,7 @@ _REMATCHES = 8
 # On a CPU, XLA must win clearly, since what it compiles is never freed. On a GPU it wins whenever it works.
 _XLA_HANDICAP = 1.5
 _LARGE_WEIGHT_COUNT = 2_000_000
+_COPIED_WEIGHT_COUNT = 40_000_000
 
 Probe = Callable[[int], list[Array]]
 """Makes a batch of that many plausible samples."""
@@ -57,11 +58,27 @@ class Trial:
 
 
 @dataclass(frozen=True)
+class SideBySide:
+    """Copies of an engine with a share of the cores each. Each is slower, but under load they waste less time."""
+
+    executable: Executable
+    copies: int
+    worth_from: int
+    """The number of samples at hand from which the copies finish sooner."""
+
+
+@dataclass(frozen=True)
 class Choice:
     engine: str
     executables: dict[int, Executable]
     seconds: dict[int, float]
     """The time of one run at each batch size."""
+    side_by_side: SideBySide | None = None
+
+    @property
+    def width(self) -> int:
+        """The most samples that it works on at once."""
+        return max(*self.seconds, self.side_by_side.copies if self.side_by_side else 1)
 
     def batch_size_for(self, waiting: int) -> int:
         """The size with the least time per real sample. Padding can be cheaper than several small runs."""
@@ -85,6 +102,8 @@ def choose(program: Program, plain: PlainGraph, probe: Probe, *, pinned: str | N
             break
         if not _add_batch_size(choice, program, plain, probe(size)):
             break
+    if batching and engine == "litert" and choice.seconds[1] > _WORTH_BATCHING_SECONDS:
+        return replace(choice, side_by_side=_side_by_side(program, plain, probe(1), choice.seconds[1]))
     return choice
 
 
@@ -140,7 +159,7 @@ def _race(program: Program, plain: PlainGraph, probe: list[Array], engines: list
     """XLA wins by saving dispatches. So a large network that LiteRT leads on is spared its time and memory."""
     trials = _rematched(run_trials(program, plain, probe, [one for one in engines if one != "xla"]), probe)
     leader = min(trials, key=lambda trial: trial.seconds, default=None)
-    is_large = sum(math.prod(weight.shape) for weight in program.halves.weights) > _LARGE_WEIGHT_COUNT
+    is_large = _weight_count(program) > _LARGE_WEIGHT_COUNT
     if "xla" not in engines or (is_large and leader and leader.engine == "litert" and leader.executable):
         return trials
     return _rematched(trials + run_trials(program, plain, probe, ["xla"]), probe)
@@ -180,6 +199,24 @@ def _add_batch_size(choice: Choice, program: Program, plain: PlainGraph, probe: 
         return False
     choice.executables[size], choice.seconds[size] = executable, seconds
     return True
+
+
+def _side_by_side(program: Program, plain: PlainGraph, probe: list[Array], seconds: float) -> SideBySide | None:
+    """Each copy packs its own weights, so a large network gets none."""
+    copies = min(loky.cpu_count(), _COPIED_WEIGHT_COUNT // max(_weight_count(program), 1))
+    if copies < 2:
+        return None
+    try:
+        executable = litert.build(program, plain, probe, copies)
+    except Exception as error:
+        log.info("Model %r does not run side by side: %s", program.model, cause(error))
+        return None
+    worth_from = max(math.ceil(_seconds(executable, probe) / seconds), 2)
+    return SideBySide(executable, copies, min(worth_from, copies))
+
+
+def _weight_count(program: Program) -> int:
+    return sum(math.prod(weight.shape) for weight in program.halves.weights)
 
 
 def _comparable(executable: Executable, probe: list[Array]) -> list[Array]:

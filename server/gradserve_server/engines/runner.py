@@ -97,9 +97,11 @@ class Runner:
     def choice_for(self, shapes: SampleShapes) -> race.Choice:
         return self.choices.get(shapes, self._any_shape)
 
-    def run(self, works: Sequence[Work], go_on: GoOn) -> list[Answer]:
-        """`works` have the same shapes, and ask for the same kind of thing."""
+    def run(self, works: Sequence[Work], go_on: GoOn, side_by_side: bool = False) -> list[Answer]:
+        """`works` have the same shapes, and ask for the same kind of thing. `side_by_side` leaves cores to others."""
         choice = self.choice_for(works[0].shapes)
+        if side_by_side and choice.side_by_side:
+            return [self._run_batch(choice.side_by_side.executable, 1, [work], go_on)[0] for work in works]
         answers: list[Answer] = []
         while waiting := len(works) - len(answers):
             size = 1 if waiting == 1 or works[0].ask.method == ABLATION else choice.batch_size_for(waiting)

@@ -40,10 +40,12 @@ class Job:
         self.held_bytes = self.input_bytes + self.reply_bytes + (0 if plan.ask.mask is None else plan.ask.mask.nbytes)
         """The memory that it takes until it is answered."""
 
-    def remaining(self, answered: int) -> tuple[Route, list[Work]]:
-        """The next route, and the samples that have still to take it."""
-        turn, start = divmod(answered, len(self.works))
-        return self.plan.routes[turn], self.works[start:]
+    def route_of(self, run: int) -> Route:
+        return self.plan.routes[run // len(self.works)]
+
+    def works_from(self, run: int, most: int) -> list[Work]:
+        """Those of the runs from this one on that take the same route."""
+        return self.works[(first := run % len(self.works)) : first + most]
 
     def results(self, answers: Sequence[Answer | Exception], request_id: str) -> list[Result]:
         good = [answer for answer in answers if isinstance(answer, Answer)]

@@ -82,11 +82,13 @@ class Model:
         runner = self.runners.get(route)
         return runner.choices.get(shapes) if runner else None
 
-    def compute(self, route: Route, works: Sequence[Work], go_on: GoOn = lambda: None) -> list[Answer | Exception]:
+    def compute(
+        self, route: Route, works: Sequence[Work], go_on: GoOn = lambda: None, side_by_side: bool = False
+    ) -> list[Answer | Exception]:
         """A sample that fails gets its error in its place, and costs no other its answer."""
         runner = self.runners.get(route) or self._unlisted(route)
         if len(works) == 1:
-            return self._run(runner, works, go_on)
+            return self._run(runner, works, go_on, side_by_side)
         alike = defaultdict(list)
         for place, work in enumerate(works):
             alike[work.shapes, work.ask.kind].append(place)
@@ -126,9 +128,11 @@ class Model:
         scoring = output.scoring
         return OutputInfo(name, output.shape, scoring.task, scoring.classes, output.labels, output.default_layer.name)
 
-    def _run(self, runner: Runner, works: Sequence[Work], go_on: GoOn) -> list[Answer | Exception]:
+    def _run(
+        self, runner: Runner, works: Sequence[Work], go_on: GoOn, side_by_side: bool = False
+    ) -> list[Answer | Exception]:
         try:
-            answers = runner.run(works, go_on)
+            answers = runner.run(works, go_on, side_by_side)
         except tf.errors.OpError as error:
             if len(works) > 1:
                 return [self._run(runner, [work], go_on)[0] for work in works]

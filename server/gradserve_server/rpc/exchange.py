@@ -46,8 +46,8 @@ class Exchange:
         return self._ticket.job.held_bytes if self._ticket else 0
 
     @property
-    def largest_batch(self) -> int:
-        return self._batcher.largest_batch if self._batcher else 1
+    def width(self) -> int:
+        return self._batcher.width if self._batcher else 1
 
     async def start(self, content: bytes, seconds_left: float | None = None) -> None:
         """Checks the request and queues it."""
@@ -118,7 +118,7 @@ class Exchange:
 
     def _encode(self, ticket: Ticket, series: metrics.ModelSeries) -> bytes:
         start = time.perf_counter()
-        results = ticket.job.results(ticket.answers, self._request_id)
+        results = ticket.job.results([ticket.answers[run] for run in range(ticket.taken)], self._request_id)
         if self._streamed:
             message = pb.ExplainStreamResponse(request_id=self._request_id)
             messages.write_response(results, message.response)

@@ -142,7 +142,7 @@ class _Window:
         self.exchanges.append(exchange)
         self._bytes += exchange.held_bytes
         self._added.set()
-        while len(self.exchanges) > 2 * exchange.largest_batch or self._bytes >= _WINDOW_BYTES:
+        while len(self.exchanges) > 2 * exchange.width or self._bytes >= _WINDOW_BYTES:
             self._removed.clear()
             await self._removed.wait()
 

@@ -31,7 +31,8 @@ class Batcher:
     def __init__(self, model: Model) -> None:
         self.model = model
         self.series = metrics.ModelSeries(model.name)
-        self.largest_batch = max(model.info.batch_sizes)
+        self.width = max((one.width for runner in model.runners.values() for one in runner.choices.values()), default=1)
+        """The most samples that it works on at once."""
         self._loop = asyncio.get_running_loop()
         self._usual = Lane(model, f"gradserve-{model.name}", self._leave)
         # An ablation can take a hundred times as long as any other request, so those do not wait behind it.

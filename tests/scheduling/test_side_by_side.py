@@ -1,0 +1,72 @@
+"""Under load, copies of an engine run at once. Answers must keep their places, and the queue its accounts."""
+
+import asyncio
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from gradserve import Options
+from gradserve_server import Explainer
+from gradserve_server.engines import race
+from gradserve_server.models.jobs import Job
+from gradserve_server.models.plans import Plan
+from gradserve_server.scheduling.lane import Lane
+from tests.support import zoo
+from tests.support.eager import assert_close, gradcam
+from tests.support.networks import enliven, noise
+from tests.support.serving import metric, serving
+
+pytestmark = pytest.mark.skipif(race.loky.cpu_count() < 2, reason="one core has no room for copies")
+BATCH = noise(6, 96, 96, 3)
+
+
+@pytest.fixture(scope="module")
+def network():
+    wide = [zoo.conv(filters=96), zoo.conv(filters=96), zoo.conv(filters=96, strides=2), zoo.conv("features")]
+    return enliven(zoo.stack(BATCH.shape[1:], *wide, *zoo.classify()), None)
+
+
+def test_every_caller_gets_its_own_maps(network, tmp_path):
+    network.save(tmp_path / "m.keras")
+    expected = np.stack([gradcam(network, sample, "features", final="final").raw for sample in BATCH])
+    with serving(tmp_path, {"m": {"source": "m.keras", "engine": "litert"}}) as server, ThreadPoolExecutor(6) as pool:
+        client, raw = server.client, {"resize": False, "normalize": False}
+        calls = [
+            lambda: client.explain_batch("m", BATCH, **raw),
+            lambda: list(client.explain_stream("m", BATCH, top_k=2, **raw)),
+            lambda: [client.explain("m", sample, **raw) for sample in BATCH],
+        ]
+        for results in pool.map(lambda call: call(), calls * 4):
+            assert_close(np.stack([result.heatmap for result in results]), expected)
+        assert metric(server, "gradserve_queue_depth") == metric(server, "gradserve_in_flight_requests") == 0
+
+
+def test_one_request_uses_the_copies_and_leaves_once_when_cancelled(network, monkeypatch):
+    monkeypatch.setattr(race, "_WORTH_BATCHING_SECONDS", 0)
+    model = Explainer(network, engine="litert")._model
+    compute, together, modes, left = model.compute, threading.Barrier(3, timeout=30), [], []
+
+    def meet(route, works, go_on, side_by_side):
+        modes.append(side_by_side)
+        if len(modes) <= 2:
+            together.wait()
+            together.wait()
+        return compute(route, works, go_on, side_by_side)
+
+    async def main():
+        lane, plan = Lane(model, "test", left.append), Plan(model, Options())
+        crowd = lane.submit(Job(plan, [("", np.concatenate([BATCH] * 40))]))
+        await asyncio.to_thread(together.wait)  # Two runs are under way at once.
+        lane.cancel(crowd)
+        await asyncio.to_thread(together.wait)
+        while not left:
+            await asyncio.sleep(0.01)
+        await (lone := lane.submit(Job(plan, [("", BATCH[0])]))).done
+        assert left == [crowd, lone]
+        assert crowd.taken < crowd.job.runs
+
+    monkeypatch.setattr(model, "compute", meet)
+    asyncio.run(main())
+    assert (modes[:2], modes[-1]) == ([True, True], False)
