@@ -5,6 +5,7 @@ FROM ${BASE_IMAGE} AS base
 # Libraries write dot files in HOME, and /tmp is the one folder that must be writable.
 ENV PATH=/opt/gradserve/bin:$PATH \
     HOME=/tmp \
+    GLIBC_TUNABLES=glibc.malloc.hugetlb=1 \
     GRADSERVE_CACHE=/var/cache/gradserve \
     HF_HOME=/var/cache/gradserve/huggingface \
     PIP_NO_CACHE_DIR=1

@@ -66,7 +66,7 @@ class Exchange:
                 batcher.refuse_if_overloaded(plan, len(content), seconds_left)
             self._batcher = batcher
             batcher.series.in_flight.inc()
-            if plan is None or _is_heavy(request, len(content), batcher.model):
+            if plan is None or _is_heavy_to_decode(request, len(content), batcher.model):
                 job = await batcher.off_loop(lambda: _read_job(batcher.model, plan, request), len(content))
             else:
                 job = _read_job(batcher.model, plan, request)
@@ -83,13 +83,7 @@ class Exchange:
             try:
                 await ticket.done
                 encode, size = functools.partial(self._encode, ticket, batcher.series), ticket.job.reply_bytes
-                is_heavy = (
-                    size > _INLINE_BYTES
-                    or ticket.job.map_count > _INLINE_MAPS
-                    or ticket.job.options.regions
-                    or ticket.job.options.format in PICTURES
-                )
-                reply = await batcher.off_loop(encode, size) if is_heavy else encode()
+                reply = await batcher.off_loop(encode, size) if _is_heavy_to_encode(ticket.job) else encode()
                 self._count(StatusCode.OK)
                 return reply
             except Exception as error:
@@ -159,12 +153,17 @@ class Exchange:
         return {"request_id": self._request_id, "model": self._model}
 
 
-def _is_heavy(request: pb.ExplainRequest, size: int, model: Model) -> bool:
+def _is_heavy_to_decode(request: pb.ExplainRequest, size: int, model: Model) -> bool:
     """A few bytes can stand for much work: an encoded image, or small tensors that are to be enlarged."""
     if size > _INLINE_BYTES or len(request.inputs) > len(model.inputs):
         return True
     resizes = not request.options.preprocessed and any(one.size for one in model.settings.preprocessing)
     return any(entry.HasField("image") or (resizes and len(entry.tensor.shape) > 3) for entry in request.inputs)
+
+
+def _is_heavy_to_encode(job: Job) -> bool:
+    is_large = job.reply_bytes > _INLINE_BYTES or job.map_count > _INLINE_MAPS
+    return is_large or bool(job.options.regions) or job.options.format in PICTURES
 
 
 def _read_job(model: Model, plan: Plan | None, request: pb.ExplainRequest) -> Job:
