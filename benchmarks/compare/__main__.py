@@ -88,7 +88,7 @@ def main():
     parser.add_argument("rows", nargs="*", metavar="ROW", help=f"{', '.join(rows.table())}; default: all")
     parser.add_argument("--six", nargs="+", default=rows.SIX, metavar="NAME", help="from keras.applications")
     parser.add_argument("--only", nargs="+", metavar="MODEL", help="leave the rows' other models out")
-    parser.add_argument("--seconds", type=float, default=10, help="of each measurement; default: %(default)s")
+    parser.add_argument("--seconds", type=float, default=20, help="of each measurement; default: %(default)s")
     parser.add_argument("--json", type=Path, default=FOLDER / "results.json", help="the table goes beside it")
     parser.add_argument("--chart", type=Path, default=FOLDER / "results.svg", help=".svg or .png")
     parser.add_argument("--report", action="store_true", help="measure nothing: make the table and chart from --json")

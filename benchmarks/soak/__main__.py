@@ -17,6 +17,7 @@ TRIALS = {
     "growth": growth.run,
     "replicas": replicas.run,
     "reloads": reloads.run,
+    "reloads-xla": lambda folder: reloads.run(folder, 'engine = "xla"'),
     "fuzz": fuzz.run,
     "mixed": mixed.run,
 }

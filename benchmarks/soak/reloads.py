@@ -11,7 +11,7 @@ import gradserve
 from benchmarks.soak.common import agrees, megabytes, repeating, resnet_50, saved
 from tests.support.eager import gradcam
 from tests.support.networks import enliven, noise, series_model
-from tests.support.serving import metric, serving, wait_until
+from tests.support.serving import metric, samples, serving, wait_until
 
 RELOADS = 30
 SERIES = noise(64, 3)
@@ -29,7 +29,7 @@ def is_serving(server, name, version):
     return metric(server, "gradserve_model_info", model=name, version=str(version)) == 1
 
 
-def run(folder):
+def run(folder, settings=""):
     root, expected, memory = folder / "repository", {}, []
 
     def content_of(version):
@@ -42,6 +42,7 @@ def run(folder):
         (root / f"m/{version}/model.keras").write_bytes(content)
 
     put(1, content_of(1))
+    (root / "m/settings.toml").write_text(settings)
     with serving(folder, {}, "--repository", str(root)) as server:
 
         def call():
@@ -71,10 +72,13 @@ def run(folder):
                 time.sleep(3)
                 memory.append(megabytes(server))
         engine = server.client.get_model("m").engine
+        # The client retries, so refusals show only in the server's count.
+        calls = [one for one in samples(server) if one.name == "gradserve_requests_total"]
+        refused = int(sum(one.value for one in calls if one.labels["code"] != "OK"))
         broken = int(metric(server, "gradserve_model_loads_total", result="failed"))
 
     versions = {one for one in outcomes if isinstance(one, int)}
-    failed, wrong = outcomes.count("failed"), outcomes.count("wrong")
+    failed, wrong = outcomes.count("failed") + refused, outcomes.count("wrong")
     yield (
         f"{len(outcomes)} requests over {len(versions)} versions and {broken} failed loads; {failed} failed",
         not failed,

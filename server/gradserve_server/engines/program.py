@@ -16,7 +16,7 @@ Cut = Sequence[Any]
 Head = Callable[[Cut, Array, bool], list[Any]]
 """From a cut and questions to the answers and then, if asked, the two views."""
 VIEWS = 2
-_TIMING_SECONDS = 0.15
+_TIMING_SECONDS = 0.05
 _TIMING_RUNS = range(3, 100)
 _HEAD_TOLERANCE = 5e-5
 
