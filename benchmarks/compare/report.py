@@ -49,8 +49,7 @@ def chart(results, path):
     axes.barh(places, [line.speed_up - 1 for line in lines], 0.6, left=1, color=colours)
     axes.scatter([line.aim for line in lines], places, 170, "black", marker="|", zorder=3)
     for place, line in enumerate(lines):
-        end = (max(line.speed_up, line.aim), place)
-        axes.annotate(line.result, end, (5, 0), textcoords="offset points", va="center")
+        axes.annotate(line.result, (1, place), xycoords=("axes fraction", "data"), va="center")
     labels = [line.work + (f"  vs  {_rival(line)}" if line.against else "") for line in lines]
     least, most = min(1, *(line.speed_up for line in lines)), max(max(line.speed_up, line.aim) for line in lines)
     ticks = [tick for tick in (0.25, 0.5, 1, 2, 3, 5, 10, 20, 50, 100) if least * 0.9 <= tick <= most * 1.5]
