@@ -6,6 +6,7 @@ import gc
 import mmap
 import os
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 import tensorflow as tf
@@ -14,7 +15,7 @@ from gradserve_server import metrics
 from gradserve_server.errors import LoadError, suggest
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-_LARGEST_REUSED_BYTES = 32 * 2**20
+_LARGEST_REUSED_BYTES, _LARGEST_REUSED_WHILE_LOADING = 32 * 2**20, 2**20
 
 
 def choose_device(wanted: str | None) -> str:
@@ -34,11 +35,21 @@ def choose_device(wanted: str | None) -> str:
     return device
 
 
-def reuse_large_buffers() -> None:
+def reuse_large_buffers(largest: int = _LARGEST_REUSED_BYTES) -> None:
     """Or glibc may return each request's buffers to the system, which doubles the cost of receiving an image."""
     if sys.platform == "linux":
-        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, _LARGEST_REUSED_BYTES)
-        ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 2 * _LARGEST_REUSED_BYTES)
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, largest)
+        ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 2 * largest)
+
+
+@contextlib.contextmanager
+def weights_apart() -> Iterator[None]:
+    """Gives each large buffer pages of its own. In a thread's heap, a model's would stay after it is unloaded."""
+    reuse_large_buffers(_LARGEST_REUSED_WHILE_LOADING)
+    try:
+        yield
+    finally:
+        reuse_large_buffers()
 
 
 def release_mapped_pages(file: Path) -> None:

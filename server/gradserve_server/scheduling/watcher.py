@@ -116,7 +116,8 @@ class Watcher:
             return model
 
         try:
-            model = await load(name, version, open_it)
+            with runtime.weights_apart():
+                model = await load(name, version, open_it)
         except LoadError as error:
             versions.failed[version] = stamp
             message = "Version %d of model %r is not in service, and will be tried again when it changes. %s"
