@@ -11,7 +11,8 @@ import gradserve
 from benchmarks.soak.common import agrees, megabytes, repeating, resnet_50, saved
 from tests.support.eager import gradcam
 from tests.support.networks import enliven, noise, series_model
-from tests.support.serving import metric, samples, serving, wait_until
+from tests.support.serving import metric, samples, serving
+from tests.support.waiting import wait_until
 
 RELOADS = 30
 SERIES = noise(64, 3)

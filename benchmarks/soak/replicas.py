@@ -10,7 +10,8 @@ import grpc
 from benchmarks.soak.common import EXPLAIN, repeating, saved
 from gradserve_server.cli.child import ChildServer
 from tests.support.networks import noise, series_model
-from tests.support.serving import free_address, metric, request, wait_until
+from tests.support.serving import metric, request
+from tests.support.waiting import free_address, wait_until
 
 SERVICE_CONFIG = Path(__file__).parents[2] / "deploy/service-config.json"
 

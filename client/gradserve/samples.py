@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from gradserve.errors import InvalidArgument
-from gradserve.results import Array, Result, in_notebook, with_sample
+from gradserve.results import Array, Result, Shape, in_notebook, with_sample
 
 Sample = ArrayLike | bytes | Mapping[str, ArrayLike | bytes]
 Batch = Sample | Iterable[Sample]
@@ -28,6 +28,10 @@ def as_array(value: Any) -> Array:
             "Send an array of real numbers, or an image file's bytes, as `Path.read_bytes` gives them."
         )
     return array
+
+
+def fits(shape: tuple[int, ...], wanted: Shape) -> bool:
+    return len(shape) == len(wanted) and all(fixed in (None, size) for size, fixed in zip(shape, wanted, strict=True))
 
 
 def sample_entries(sample: Sample) -> list[Entry]:

@@ -14,7 +14,8 @@ from gradserve_server import Explainer
 from tests.support import zoo
 from tests.support.eager import assert_close, by_method, gradcam, stretch
 from tests.support.networks import enliven, noise
-from tests.support.serving import metric, request, serving, wait_until
+from tests.support.serving import metric, request, serving
+from tests.support.waiting import wait_until
 
 METHODS = ("gradcam", "gradcam++", "xgradcam", "hirescam", "layercam", "ablationcam", "eigencam")
 IMAGE = noise(20, 28, 3)

@@ -12,7 +12,8 @@ import gradserve
 from gradserve_server.cli.child import ChildServer
 from tests.client.drivers import async_client
 from tests.support.networks import noise
-from tests.support.serving import free_address, metric
+from tests.support.serving import metric
+from tests.support.waiting import free_address
 
 
 def test_ten_thousand_results_in_order_and_none_twice(models, folder, tmp_path):

@@ -7,7 +7,6 @@ import contextlib
 import itertools
 import queue
 import re
-import socket
 import subprocess
 import sys
 import threading
@@ -26,6 +25,7 @@ import gradserve
 from gradserve import retries
 from gradserve.v1 import explain_pb2 as pb
 from gradserve.v1 import explain_pb2_grpc as rpc
+from tests.support.waiting import free_address, wait_until
 
 BREAK = (StatusCode.UNAVAILABLE, "Socket closed")
 DRAIN = (StatusCode.UNAVAILABLE, "The server is shutting down.")
@@ -94,18 +94,6 @@ def scripted(fault=lambda _: None, address="127.0.0.1:0", credentials=None):
         yield script
     finally:
         server.stop(0).wait()
-
-
-def free_address():
-    with socket.create_server(("127.0.0.1", 0)) as spare:
-        return f"127.0.0.1:{spare.getsockname()[1]}"
-
-
-def wait_until(condition, seconds=90):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline, "It never came true."
-        time.sleep(0.02)
 
 
 def in_turn(faults):

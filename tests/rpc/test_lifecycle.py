@@ -18,7 +18,8 @@ from gradserve.v1 import explain_pb2 as pb
 from gradserve.v1.explain_pb2_grpc import ExplainServiceStub
 from gradserve_server.cli.child import ChildServer
 from tests.support.networks import noise, series_model
-from tests.support.serving import free_address, metric, probe, request, wait_until
+from tests.support.serving import metric, probe, request
+from tests.support.waiting import free_address, wait_until
 
 SERIES = noise(64, 3)
 SERVICE_CONFIG = Path(__file__).parents[2] / "deploy/service-config.json"

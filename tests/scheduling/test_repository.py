@@ -11,7 +11,8 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 import gradserve
 from tests.support.eager import gradcam
 from tests.support.networks import enliven, noise, series_model
-from tests.support.serving import metric, serving, wait_until
+from tests.support.serving import metric, serving
+from tests.support.waiting import wait_until
 
 SERIES = noise(64, 3)
 SETTINGS = 'engine = "graph"\ndeterministic = true\nlabels = "labels.txt"\n'

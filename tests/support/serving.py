@@ -1,7 +1,5 @@
 """Real servers for tests."""
 
-import socket
-import time
 import urllib.error
 import urllib.parse
 import urllib.request
@@ -46,18 +44,6 @@ def probe(url, path):
             return page.status
     except urllib.error.HTTPError as error:
         return error.code
-
-
-def free_address():
-    with socket.create_server(("127.0.0.1", 0)) as spare:
-        return f"127.0.0.1:{spare.getsockname()[1]}"
-
-
-def wait_until(condition, seconds=90):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline, "It never came true."
-        time.sleep(0.02)
 
 
 def request(model, array, **fields):

@@ -8,6 +8,7 @@ import numpy as np
 
 from gradserve import InputInfo, InvalidArgument, ResourceExhausted, images
 from gradserve.results import Array, Box, Shape
+from gradserve.samples import fits
 from gradserve_server.errors import LoadError
 from gradserve_server.models.analysis import Analysis
 from gradserve_server.models.layers import Layer
@@ -173,10 +174,6 @@ class Input:
         if wrong.any():
             where = tuple(map(int, np.unravel_index(wrong.argmax(), wrong.shape)))
             raise InvalidArgument(f"{self._subject} takes {wanted} but got {sample[where]} at {where}.")
-
-
-def fits(shape: tuple[int, ...], wanted: Shape) -> bool:
-    return len(shape) == len(wanted) and all(fixed in (None, size) for size, fixed in zip(shape, wanted, strict=True))
 
 
 def _rotations(shape: tuple[int, ...], rank: int) -> list[tuple[int, ...]]:

@@ -7,13 +7,13 @@ import numpy as np
 
 from gradserve import InvalidArgument, Options, ResourceExhausted
 from gradserve.results import Array
-from gradserve.samples import as_array
+from gradserve.samples import as_array, fits
 from gradserve_server.cam.methods import METHODS
 from gradserve_server.cam.scores import NO_CLASS, TOP_CLASS, Question
 from gradserve_server.engines.runner import Ask
 from gradserve_server.errors import quote
 from gradserve_server.models.cutting import mask_shape
-from gradserve_server.models.inputs import fits, show
+from gradserve_server.models.inputs import show
 from gradserve_server.models.layers import Layer
 from gradserve_server.models.model import Model
 from gradserve_server.models.placement import Placement

@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from gradserve import InputInfo, InvalidArgument
-from gradserve.results import Array, Shape
-from gradserve.samples import as_array
+from gradserve.results import Array
+from gradserve.samples import as_array, fits
 from gradserve_server.errors import cause, quote
 
 _MAX_LISTED = 8
@@ -56,17 +56,13 @@ def load(path: Path, names: Sequence[str]) -> list[Array]:
 def _arranged(array: Array, wanted: InputInfo) -> tuple[Array, bool]:
     """Says whether it is a batch, which the model's rank decides. What fits no way is left for the server to refuse."""
     shape, rank = wanted.shape, len(wanted.shape)
-    if _fits(array.shape, shape):
+    if fits(array.shape, shape):
         return array, False
     bare = tuple(size for axis, size in enumerate(shape) if size != 1 or axis in wanted.position_axes)
     # With open sizes, (3000, 12) is more likely one sample with the wrong channels than a batch without any.
-    lacks_channel = len(bare) == rank - 1 and all(bare) and _fits(array.shape[1:], bare)
+    lacks_channel = len(bare) == rank - 1 and all(bare) and fits(array.shape[1:], bare)
     is_batch = lacks_channel or array.ndim == rank + 1
     sample = array.shape[is_batch:]
-    if rank == 2 and not _fits(sample, shape) and _fits(sample[::-1], shape):
+    if rank == 2 and not fits(sample, shape) and fits(sample[::-1], shape):
         array = array.swapaxes(-1, -2)
     return array, is_batch
-
-
-def _fits(shape: tuple[int, ...], wanted: Shape) -> bool:
-    return len(shape) == len(wanted) and all(size in (None, own) for own, size in zip(shape, wanted, strict=True))
