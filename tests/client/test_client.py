@@ -144,6 +144,9 @@ def test_async_sources_and_cancellation(server):
             with pytest.raises(TimeoutError):
                 await asyncio.wait_for(anext(results), 0.05)
             await asyncio.wait_for(closed.wait(), 60)
+            # gRPC's own task ends only when its poller has reported the cancellation, on a later turn of the loop.
+            if others := asyncio.all_tasks() - {asyncio.current_task()}:
+                await asyncio.wait(others, timeout=30)
             assert asyncio.all_tasks() == {asyncio.current_task()}
 
     asyncio.run(main())
