@@ -123,6 +123,26 @@ def test_the_caption_shows_label_score_and_blankness():
     assert len({draw(dataclasses.replace(one, **change)) for change in changes}) == len(changes)
 
 
+@pytest.mark.parametrize("letters", ["αβγ", "猫犬鳥", "颤动电", "ねこカ", "고양이", "قطة", "חתל", "कखग", "ếệữ"])
+def test_each_letter_of_a_label_or_a_channel_has_its_own_shape(letters):
+    one, sample = map_of(spot(40, 5), (0,)), noise(40, 1)
+    texts = [*letters, "?"]
+    assert len({draw(dataclasses.replace(one, label=text), sample) for text in texts}) == len(texts)
+    assert len({draw(one, sample, channels=[text]) for text in texts}) == len(texts)
+
+
+def test_the_prediction_is_named_only_under_a_map_of_another_class():
+    one = map_of(spot((40, 60), 5, 5), (0, 1))
+    assert draw(one, predicted=1, predicted_label="cat") == draw(one)
+    others = [(0, None), (2, None), (2, "dog"), (2, "eel " * 500)]
+    pictures = [draw(one, predicted=index, predicted_label=label) for index, label in others]
+    assert len({draw(one), *pictures}) == 1 + len(others)
+    result = Result(request_id="", maps=(one,), predicted=2, predicted_label="dog")
+    assert draw(result) == draw(one, options=result.options, predicted=2, predicted_label="dog")
+    similarity = dataclasses.replace(one, target=-1)
+    assert draw(similarity, predicted=2) == draw(similarity)
+
+
 @settings(max_examples=80)
 @given(
     sizes=st.lists(st.tuples(st.sampled_from([1, 2, 7, 23]), st.integers(1, 5)), min_size=1, max_size=4),
@@ -139,7 +159,8 @@ def test_anything_fits_within_max_side(sizes, channels, dtype, label, count, pla
     one = map_of(np.abs(noise(*own)), tuple(range(len(own))) * placed, label=label)
     sample = np.abs(noise(*shape, channels) * 9).astype(dtype)
     with np.errstate(all="raise", under="ignore"):
-        file = draw(Result(request_id="", maps=(one,) * count), sample, format=format, max_side=max_side)
+        result = Result(request_id="", maps=(one,) * count, predicted=count % 2, predicted_label=label)
+        file = draw(result, sample, format=format, max_side=max_side)
     picture = Image.open(io.BytesIO(file))
     assert picture.format == format.upper()
     assert max(picture.size) <= max_side

@@ -1,28 +1,24 @@
-"""What every kind of picture shares: colours, text and the caption. Pixels are 8-bit BGR."""
+"""What every kind of picture shares: colours and the caption. Pixels are 8-bit BGR."""
 
-import functools
 from collections.abc import Sequence
 
 import cv2
 import numpy as np
 
+from gradserve.drawing.lettering import BACKGROUND, WHITE, shortened, text_width, write
 from gradserve.options import Options
 from gradserve.results import Array, Map
 
 GAP = 4
-CAPTION_HEIGHT = 48
+CAPTION_HEIGHT, FOOTER_HEIGHT = 48, 22
 COLOURS = cv2.applyColorMap(np.arange(256, dtype=np.uint8)[:, None], cv2.COLORMAP_INFERNO)
-WHITE, GREY, OUTLINE = (255, 255, 255), (185, 185, 185), (255, 235, 90)
-SMALL = 12
-_BACKGROUND = 24
+OUTLINE = (255, 235, 90)
 _MARGIN = 8
-_WEIGHT = 400
 _BAR_WIDTH = 64
-_MAX_CHARACTERS = 200
 
 
 def blank(height: int, width: int) -> Array:
-    return np.full((height, width, 3), _BACKGROUND, np.uint8)
+    return np.full((height, width, 3), BACKGROUND, np.uint8)
 
 
 def resized(pixels: Array, height: int, width: int) -> Array:
@@ -44,29 +40,11 @@ def sheet(tiles: Sequence[Array], columns: int) -> Array:
     return pixels
 
 
-def write(pixels: Array, text: str, x: int, baseline: int, size: int = SMALL, colour: Sequence[int] = GREY) -> None:
-    cv2.putText(pixels, text, (x, baseline), colour, cv2.FontFace("sans"), size, _WEIGHT)
-
-
-@functools.lru_cache(maxsize=4096)
-def text_width(text: str, size: int = SMALL) -> int:
-    return cv2.getTextSize((0, 0), text, (0, 0), cv2.FontFace("sans"), size, _WEIGHT)[2] if text else 0
-
-
-def shortened(text: str, width: int, size: int = SMALL) -> str:
-    """One line of at most `width` pixels, where the text may hold anything."""
-    text = kept = "".join(one if one.isprintable() else " " for one in text[:_MAX_CHARACTERS])
-    while kept and (needed := text_width(text, size)) > width:
-        kept = kept[: min(len(kept) * max(width, 0) // needed, len(kept) - 1)]
-        text = f"{kept}…"
-    return text
-
-
 def captioned(body: Array, one: Map, options: Options, note: str, colours: Array, peak: float, min_width: int) -> Array:
     """Puts the question, the score, the layer and the colour scale above a picture."""
     width = max(body.shape[1], min_width)
     pixels = np.empty((CAPTION_HEIGHT + body.shape[0], width, 3), np.uint8)
-    pixels[: CAPTION_HEIGHT if width == body.shape[1] else None] = _BACKGROUND
+    pixels[: CAPTION_HEIGHT if width == body.shape[1] else None] = BACKGROUND
     left = (width - body.shape[1]) // 2
     pixels[CAPTION_HEIGHT:, left : left + body.shape[1]] = body
 
@@ -98,3 +76,11 @@ def captioned(body: Array, one: Map, options: Options, note: str, colours: Array
         line = " · ".join(filter(None, [options.method, one.layer]))
     write(pixels, shortened(line, room), _MARGIN, 39)
     return pixels
+
+
+def with_prediction(picture: Array, predicted: int, label: str | None) -> Array:
+    footer, start, end = blank(FOOTER_HEIGHT, picture.shape[1]), "The model predicted", f"class {predicted}"
+    room = picture.shape[1] - 2 * _MARGIN - text_width(f"{start}_ ({end})", 14)
+    line = f"{start} {shortened(label, room, 14)} ({end})" if label else f"{start} {end}"
+    write(footer, line, _MARGIN, 16, 14, OUTLINE)
+    return np.vstack([picture, footer])

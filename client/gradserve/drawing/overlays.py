@@ -6,7 +6,7 @@ import math
 import cv2
 import numpy as np
 
-from gradserve.drawing import canvas
+from gradserve.drawing import canvas, lettering
 from gradserve.drawing.scenes import Scene
 from gradserve.results import Array, Box
 
@@ -57,8 +57,8 @@ def slices(scene: Scene, max_width: int, max_height: int) -> tuple[Array, str]:
         ]
         tile = _overlay(scene, planes[number] if planes else None, _heat_at(scene.heat, index, stack), boxes, size)
         name = ", ".join(map(str, index))
-        tile[:17, : canvas.text_width(name) + 7] = 0
-        canvas.write(tile, name, 3, 13, colour=canvas.WHITE)
+        tile[:17, : lettering.text_width(name) + 7] = lettering.BACKGROUND
+        lettering.write(tile, name, 3, 13, colour=lettering.WHITE)
         tiles.append(tile)
     return canvas.sheet(tiles, columns), f"importance in {count} of {total} slices"
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import cv2
 import numpy as np
 
-from gradserve.drawing import canvas
+from gradserve.drawing import canvas, lettering
 from gradserve.drawing.scenes import Scene
 from gradserve.results import Array
 
@@ -31,8 +31,8 @@ def plot(scene: Scene, width: int, max_height: int, names: Sequence[str]) -> tup
     lane = min(max(_USUAL_LANE, _MIN_PLOT // lanes), room // lanes)
     if len(names) != total:
         names = [str(channel) if total > 1 else "" for channel in range(total)]
-    labels = [canvas.shortened(names[channel], _MAX_NAME_WIDTH) for channel in shown]
-    left = max(map(canvas.text_width, labels), default=0) + 14
+    labels = [lettering.shortened(names[channel], _MAX_NAME_WIDTH) for channel in shown]
+    left = max(map(lettering.text_width, labels), default=0) + 14
     height, columns = lanes * lane, width - left - 8
 
     # A column shows the hottest of its steps, so that a narrow peak in a long series stays in sight.
@@ -44,7 +44,7 @@ def plot(scene: Scene, width: int, max_height: int, names: Sequence[str]) -> tup
         ink = _ink(*_envelope(values if len(shown) == total else values[:, shown], columns), lane)
         cv2.max(area, cv2.cvtColor(ink, cv2.COLOR_GRAY2BGR), dst=area)
     for number, label in enumerate(labels):
-        canvas.write(pixels, label, left - 6 - canvas.text_width(label), number * lane + lane // 2 + 4)
+        lettering.write(pixels, label, left - 6 - lettering.text_width(label), number * lane + lane // 2 + 4)
 
     def column_of(step: float) -> int:
         return left + min(max(round(step / max(steps - 1, 1) * (columns - 1)), 0), columns - 1)
@@ -53,9 +53,9 @@ def plot(scene: Scene, width: int, max_height: int, names: Sequence[str]) -> tup
         span = slice(column_of(region.start[0] - 0.5), column_of(region.stop[0] - 0.5) + 1)
         pixels[:4, span] = pixels[height : height + 4, span] = canvas.OUTLINE
     for step in range(0, steps, _round_up(steps * _TICK_SPACING / columns)):
-        x, length = column_of(step), canvas.text_width(str(step))
-        pixels[height : height + 4, x] = canvas.GREY
-        canvas.write(pixels, str(step or "step 0"), min(x - length // 2, width - length - 2), height + 17)
+        x, length = column_of(step), lettering.text_width(str(step))
+        pixels[height : height + 4, x] = lettering.GREY
+        lettering.write(pixels, str(step or "step 0"), min(x - length // 2, width - length - 2), height + 17)
     note = "importance over time" + (", shared by all channels" if total != 1 else "")
     return pixels, note + (f" ({len(shown)} of {total} drawn)" if len(shown) < total else "")
 
@@ -68,15 +68,17 @@ def _round_up(interval: float) -> int:
 
 def _envelope(values: Array, columns: int) -> tuple[Array, Array]:
     """The least and the most that a line through (step, channel) values reaches in each column of pixels."""
-    steps, kind = len(values), np.result_type(values, np.float32)
-    edges = np.linspace(0, steps - 1, columns + 1)
+    edges = np.linspace(0, len(values) - 1, columns + 1)
     before, after = np.floor(edges).astype(int), np.ceil(edges).astype(int)
-    part = (edges - before).astype(kind)[:, None]
-    crossings = values[before] * (1 - part) + values[after] * part
+    part = (edges - before).astype(np.result_type(values, np.float32))[:, None]
+    crossings = values.take(before, axis=0) * (1 - part) + values.take(after, axis=0) * part
     low, high = np.minimum(crossings[:-1], crossings[1:]), np.maximum(crossings[:-1], crossings[1:])
-    holds_step = (after[:-1] <= edges[1:])[:, None]
-    np.minimum(low, np.minimum.reduceat(values, after[:-1]), out=low, where=holds_step)
-    np.maximum(high, np.maximum.reduceat(values, after[:-1]), out=high, where=holds_step)
+    # Each column's steps, the last repeated to make them as many. This is faster than `reduceat`.
+    first, last = after[:-1], before[1:]
+    within = values.take(np.minimum(first + np.arange((last - first).max() + 1)[:, None], last), axis=0)
+    holds_step = (first <= last)[:, None]
+    np.minimum(low, within.min(axis=0), out=low, where=holds_step)
+    np.maximum(high, within.max(axis=0), out=high, where=holds_step)
     return low, high
 
 
@@ -90,7 +92,8 @@ def _ink(low: Array, high: Array, lane: int) -> Array:
     middle, reach = least / 2 + most / 2, np.where(most > least, most - least, 1)
 
     def depth(values: Array, offset: float) -> Array:
-        rows = np.nan_to_num((middle - values) / reach, copy=False) * (lane - 4) + (lane / 2 + offset)
+        rows = (middle - values) / reach
+        rows = np.where(np.isfinite(rows), rows, 0) * (lane - 4) + (lane / 2 + offset)
         return (rows * _SUBPIXELS + 0.5).astype(np.intp)
 
     table = _coverage(lane)

@@ -157,9 +157,8 @@ def _save(answer: _Answer, place: Path, arguments: argparse.Namespace) -> list[S
         contents = {".npy": folders.npy(one.heatmap)}
         if suffix := _PICTURE_SUFFIXES.get(arguments.picture):
             style = {"format": arguments.picture, "max_side": arguments.picture_size}
-            contents[suffix] = draw(
-                one, read.sample, box=result.box, options=result.options, channels=read.channels, **style
-            )
+            alone = dataclasses.replace(result, maps=(one,))
+            contents[suffix] = draw(alone, read.sample, channels=read.channels, **style)
         tag = f".sample{read.index}" * (read.index is not None) + f".map{number}" * (len(result.maps) > 1)
         saved.append(Saved(one, *folders.write_new(place, tag, contents)))
     return saved
