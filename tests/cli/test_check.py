@@ -85,7 +85,7 @@ def test_a_photo_is_preprocessed_as_the_settings_say(folder, files, run):
     )
     assert photo["gain"] == pytest.approx(array["gain"], abs=1e-4)
     assert abs(photo["gain"]) > 1e-3
-    with pytest.raises(Error, match=r"has no model 'planted\.keras'"):
+    with pytest.raises(Error, match=r"has no model whose name or source is 'planted\.keras'"):
         run("planted.keras", "series.npy", *options)
 
 

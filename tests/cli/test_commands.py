@@ -7,7 +7,11 @@ import tomllib
 import pytest
 
 import gradserve
+from gradserve_server import LoadError
+from gradserve_server.cli import inspect
 from gradserve_server.cli.child import ChildServer
+from gradserve_server.cli.main import _parser
+from gradserve_server.cli.sources import find_model
 from gradserve_server.settings import Settings, validate
 
 
@@ -58,6 +62,36 @@ def test_inspect_prints_facts_settings_and_engines(folder):
     assert any("classification" in row for row in rows)
     assert validate(Settings, tomllib.loads("#" + starter)).models["mine"].layer == "features"
     assert [line.split()[0] for line in engines.splitlines() if "differs from" in line] == ["graph", "xla", "litert"]
+
+
+def test_inspect_takes_the_settings_of_the_model_with_that_source(folder, tmp_path, monkeypatch, capsys):
+    config = tmp_path / "models.toml"
+    config.write_text(f"[models.pets]\nsource = '{os.path.relpath(folder, tmp_path)}/image.keras'\nlayer = 'early'")
+    monkeypatch.chdir(folder)
+    for source in ("pets", "image.keras"):
+        inspect.run(_parser().parse_args(["inspect", source, "--config", str(config)]))
+        printed = capsys.readouterr().out
+        assert [line.split()[0] for line in printed.splitlines() if "<- default" in line] == ["early"]
+        assert "Starter settings" not in printed
+
+
+def test_a_source_must_be_that_of_one_model_in_the_settings(tmp_path, monkeypatch):
+    def find(*arguments):
+        name, settings, _ = find_model(_parser().parse_args(["inspect", *arguments, "--config", "set/models.toml"]))
+        return name, settings.models[name].trust_code
+
+    sources = {"near": "a.keras", "made": "zoo:make", "one": "b.keras", "two": "./b.keras"}
+    (tmp_path / "set").mkdir()
+    (tmp_path / "set/models.toml").write_text("".join(f"models.{n}.source = '{s}'\n" for n, s in sources.items()))
+    for file in ("a.keras", "set/a.keras", "set/b.keras"):
+        (tmp_path / file).touch()
+    monkeypatch.chdir(tmp_path)
+    assert find("set/a.keras") == ("near", False)
+    assert find("zoo:make", "--trust-code") == ("made", True)
+    with pytest.raises(LoadError, match=r"no model whose name or source is 'a\.keras'.* Choose from 'near', 'made'"):
+        find("a.keras")
+    with pytest.raises(LoadError, match="the source of 'one' and 'two'"):
+        find("set/b.keras")
 
 
 def test_the_demo_says_so_when_it_cannot_download(tmp_path):

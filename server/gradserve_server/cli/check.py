@@ -33,8 +33,6 @@ _LINE = 116
 def run(arguments: argparse.Namespace) -> None:
     with tqdm(desc="Loading", bar_format="{desc}", leave=False, disable=None):
         model = open_source(arguments)
-        if arguments.config and model.name != arguments.source:
-            raise LoadError(f"{str(arguments.config)!r} has no model {arguments.source!r}. Give a name from that file.")
         checker = Checker(model, choose_layers(model, arguments.layer), arguments.method, arguments.seed)
         works, problems = [], list[LoadError]()
         for name, sample in _draw_samples(arguments, model, problems):

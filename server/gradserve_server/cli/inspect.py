@@ -6,34 +6,26 @@ import logging
 from collections.abc import Sequence
 
 from gradserve import ModelInfo
-from gradserve_server.cli.sources import read_settings
+from gradserve_server.cli.sources import find_model
 from gradserve_server.engines import conversion, race
 from gradserve_server.models.inputs import show
 from gradserve_server.models.model import Model
 from gradserve_server.models.opening import open_model
 
-_NAME = "mine"
-
 
 def run(arguments: argparse.Namespace) -> None:
     model = open_source(arguments)
     _print_model(model.info)
-    if model.name != arguments.source or not arguments.config:
+    if not arguments.config:
         print(f"\n{_starter_settings(model, arguments.source)}")
     if arguments.engines:
         _print_engines(model)
 
 
 def open_source(arguments: argparse.Namespace) -> Model:
-    """Opens a source, or the model of that name in the settings file, without building its engines."""
+    """Opens a source, or the model of that name or source in the settings file, without building its engines."""
     logging.getLogger("tensorflow").setLevel(logging.ERROR)
-    settings, folder = read_settings(arguments, {})
-    name = arguments.source
-    if name not in settings.models:
-        name = _NAME
-        settings, folder = read_settings(
-            argparse.Namespace(config=None, trust_code=arguments.trust_code), {name: arguments.source}
-        )
+    name, settings, folder = find_model(arguments)
     own = settings.models[name]
     return open_model(name, own.source, own, settings.limits, folder, warm=False)
 
@@ -59,7 +51,7 @@ def _print_model(info: ModelInfo) -> None:
 
 def _starter_settings(model: Model, source: str) -> str:
     output = model.default_output
-    lines = ["# Starter settings, for --config", f"[models.{_NAME}]", f"source = {toml(source)}"]
+    lines = ["# Starter settings, for --config", f"[models.{model.name}]", f"source = {toml(source)}"]
     if len(model.outputs) > 1:
         lines.append(f"output = {toml(output.name)}")
     lines += [f"layer = {toml(output.default_layer.name)}", f"task = {toml(output.scoring.task)}"]
