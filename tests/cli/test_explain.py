@@ -1,4 +1,5 @@
 import errno
+import functools
 import json
 import os
 import resource
@@ -11,9 +12,10 @@ from PIL import Image
 
 from gradserve_server.cli import folders
 from gradserve_server.cli.main import main
+from tests.rpc.test_access import files  # noqa: F401
 from tests.support.eager import assert_close, gradcam
 from tests.support.networks import noise
-from tests.support.serving import serving
+from tests.support.serving import metric, serving
 
 
 @pytest.fixture
@@ -83,13 +85,17 @@ def test_flags_reach_the_server(explain, client, tmp_path):
         assert (picture.format, max(picture.size)) == ("PNG", 400)
 
 
-def test_a_photo_goes_to_the_only_model_with_a_token_and_no_tensorflow(explain, folder, tmp_path):
+def test_a_photo_goes_to_the_only_model_over_tls_with_a_token_and_no_tensorflow(explain, folder, files, tmp_path):  # noqa: F811
     Image.fromarray((noise(40, 60, 3) * 40 + 128).astype(np.uint8)).save(tmp_path / "photo.JPG")
-    (tmp_path / "token").write_text("a-token-of-some-length\n")
+    (tmp_path / "wrong").write_text("wrong-secret\n")
     model = {"source": str(folder / "image.keras"), "engine": "graph", "preprocessing": {"scale": 1 / 255}}
-    with serving(tmp_path, {"only": model}, "--token-file", str(tmp_path / "token")) as server:
-        where = {"model": "", "address": server.address}
-        run = explain("photo.JPG", "--json", "--token-file", "token", python=["-X", "importtime"], **where)
+    guards = [f"--tls-cert={files}/cert", f"--tls-key={files}/key", f"--token-file={files}/tokens"]
+    with serving(tmp_path, {"only": model}, *guards) as server:
+        call = functools.partial(explain, "photo.JPG", f"--tls-ca={files}/ca", model="", address=server.address)
+        refused = call("--token-file=wrong")
+        assert (refused.returncode, refused.stdout, refused.stderr.count("\n")) == (1, "", 1)
+        assert metric(server, "gradserve_refusals_total", reason="unauthenticated") == 1
+        run = call("--json", f"--token-file={files}/tokens", python=["-X", "importtime"])
     assert run.returncode == 0
     assert "gradserve.drawing" in run.stderr
     assert "tensorflow" not in run.stderr
