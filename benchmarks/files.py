@@ -11,14 +11,18 @@ import subprocess
 import sys
 import tempfile
 import time
+import timeit
 from importlib.resources import files
 from pathlib import Path
 
 import cv2
 import numpy as np
+import pyarrow.csv
 
 import gradserve
+from gradserve.drawing import draw
 from gradserve_server.cli.child import ChildServer
+from gradserve_server.cli.reading import read_samples
 
 PHOTO_SIZE = (500, 375)  # The most common size in ImageNet.
 LEADS = "I,II,III,aVR,aVL,aVF,V1,V2,V3,V4,V5,V6"
@@ -68,6 +72,27 @@ def command(address, folder, count, *flags):
     return seconds, after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
 
 
+def cpu_milliseconds(work, repeats=200):
+    return min(timeit.repeat(work, timer=time.process_time, number=repeats, repeat=3)) / repeats * 1000
+
+
+def table_parts(client, path):
+    """What one table costs to read and to draw, and how much of that is the libraries' own."""
+    inputs, one_thread = client.get_model("model").inputs, pyarrow.csv.ReadOptions(use_threads=False)
+    (read,) = read_samples(path, inputs)
+    result, content = client.explain("model", read.sample), path.read_bytes()
+    pixels = cv2.imdecode(np.frombuffer(draw(result, read.sample, channels=read.channels), np.uint8), cv2.IMREAD_COLOR)
+    cv2.setNumThreads(0)  # As in the command.
+    types = pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(["time", *read.channels], pyarrow.float64()))
+    parts = {
+        "reading": lambda: list(read_samples(path, inputs)),
+        "of it Arrow": lambda: pyarrow.csv.read_csv(pyarrow.BufferReader(content), one_thread, None, types),
+        "the picture": lambda: draw(result, read.sample, channels=read.channels, format="jpeg"),
+        "of it JPEG": lambda: cv2.imencode(".jpg", pixels, [cv2.IMWRITE_JPEG_QUALITY, 90]),
+    }
+    return ", ".join(f"{name} {cpu_milliseconds(work):.2f}" for name, work in parts.items())
+
+
 def compare(title, source, write, count, rounds):
     with (
         tempfile.TemporaryDirectory() as folder,
@@ -83,6 +108,8 @@ def compare(title, source, write, count, rounds):
             commands["--picture none"].append(command(server.address, folder, count, "--picture", "none"))
         start_up, _ = command(server.address, min(Path(folder).iterdir()), 1)
         print(f"{title}, {count} files, engine {client.get_model('model').engine}, median of {rounds}")
+        if write is write_ecgs:
+            print(f"  ms of CPU for one file: {table_parts(client, min(Path(folder).iterdir()))}")
     streamed = statistics.median(streams)
     print(f"  {'explain_stream':16}{count / streamed:8.1f} a second")
     for name, runs in commands.items():

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import cv2
 import numpy as np
 
-from gradserve.drawing.lettering import BACKGROUND, WHITE, shortened, text_width, write
+from gradserve.drawing.lettering import WHITE, shortened, text_width, write
 from gradserve.options import Options
 from gradserve.results import Array, Map
 
@@ -13,12 +13,13 @@ GAP = 4
 CAPTION_HEIGHT, FOOTER_HEIGHT = 48, 22
 COLOURS = cv2.applyColorMap(np.arange(256, dtype=np.uint8)[:, None], cv2.COLORMAP_INFERNO)
 OUTLINE = (255, 235, 90)
+_BACKGROUND = 24
 _MARGIN = 8
 _BAR_WIDTH = 64
 
 
 def blank(height: int, width: int) -> Array:
-    return np.full((height, width, 3), BACKGROUND, np.uint8)
+    return np.full((height, width, 3), _BACKGROUND, np.uint8)
 
 
 def resized(pixels: Array, height: int, width: int) -> Array:
@@ -44,7 +45,7 @@ def captioned(body: Array, one: Map, options: Options, note: str, colours: Array
     """Puts the question, the score, the layer and the colour scale above a picture."""
     width = max(body.shape[1], min_width)
     pixels = np.empty((CAPTION_HEIGHT + body.shape[0], width, 3), np.uint8)
-    pixels[: CAPTION_HEIGHT if width == body.shape[1] else None] = BACKGROUND
+    pixels[: CAPTION_HEIGHT if width == body.shape[1] else None] = _BACKGROUND
     left = (width - body.shape[1]) // 2
     pixels[CAPTION_HEIGHT:, left : left + body.shape[1]] = body
 

@@ -11,10 +11,10 @@ from gradserve.results import Array
 
 Colour = tuple[int, int, int]
 WHITE, GREY = (255, 255, 255), (185, 185, 185)
-BACKGROUND = 24
 SMALL = 12
 _WEIGHT = 400
 _MAX_CHARACTERS = 200
+_OVERHANG = 2  # A letter such as j starts left of its place.
 _FIRST_IDEOGRAPH, _MIN_IDEOGRAPH_SIZE = "\N{CJK RADICAL REPEAT}", 14
 # Where its own font lacks a character, OpenCV tries these two slots, which its wheels leave empty.
 _FALLBACKS = {
@@ -25,10 +25,10 @@ _loading = threading.Lock()
 
 
 def write(pixels: Array, text: str, x: int, baseline: int, size: int = SMALL, colour: Colour = GREY) -> None:
-    """Onto the background. What falls outside `pixels` is cut off."""
-    stamp, top = _stamp(text, size, colour), baseline - 2 * size
-    stamp = stamp[max(-top, 0) : max(len(pixels) - top, 0), max(-x, 0) : max(pixels.shape[1] - x, 0)]
-    under = pixels[max(top, 0) :, max(x, 0) :][: len(stamp), : stamp.shape[1]]
+    """Light on dark. What falls outside `pixels` is cut off."""
+    stamp, top, left = _stamp(text, size, colour), baseline - 2 * size, x - _OVERHANG
+    stamp = stamp[max(-top, 0) : max(len(pixels) - top, 0), max(-left, 0) : max(pixels.shape[1] - left, 0)]
+    under = pixels[max(top, 0) :, max(left, 0) :][: len(stamp), : stamp.shape[1]]
     np.maximum(under, stamp, out=under)
 
 
@@ -37,6 +37,7 @@ def text_width(text: str, size: int = SMALL) -> int:
     return cv2.getTextSize((0, 0), text, (0, 0), *_font(text, size))[2] if text else 0
 
 
+@functools.lru_cache(maxsize=256)
 def shortened(text: str, width: int, size: int = SMALL) -> str:
     """One line of at most `width` pixels, where the text may hold anything."""
     text = kept = "".join(one if one.isprintable() else " " for one in text[:_MAX_CHARACTERS])
@@ -49,8 +50,8 @@ def shortened(text: str, width: int, size: int = SMALL) -> str:
 @functools.lru_cache(maxsize=256)
 def _stamp(text: str, size: int, colour: Colour) -> Array:
     """Names and ticks recur in every picture of a run. The baseline is two sizes down."""
-    stamp = np.full((size * 5 // 2, text_width(text, size) + 1, 3), BACKGROUND, np.uint8)
-    cv2.putText(stamp, text, (0, 2 * size), colour, *_font(text, size))
+    stamp = np.zeros((size * 5 // 2, text_width(text, size) + 2 * _OVERHANG, 3), np.uint8)
+    cv2.putText(stamp, text, (_OVERHANG, 2 * size), colour, *_font(text, size))
     return stamp
 
 

@@ -57,7 +57,7 @@ def slices(scene: Scene, max_width: int, max_height: int) -> tuple[Array, str]:
         ]
         tile = _overlay(scene, planes[number] if planes else None, _heat_at(scene.heat, index, stack), boxes, size)
         name = ", ".join(map(str, index))
-        tile[:17, : lettering.text_width(name) + 7] = lettering.BACKGROUND
+        tile[:17, : lettering.text_width(name) + 7] = 0
         lettering.write(tile, name, 3, 13, colour=lettering.WHITE)
         tiles.append(tile)
     return canvas.sheet(tiles, columns), f"importance in {count} of {total} slices"

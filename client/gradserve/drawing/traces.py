@@ -39,10 +39,12 @@ def plot(scene: Scene, width: int, max_height: int, names: Sequence[str]) -> tup
     heat = _envelope(scene.heat[:, None], columns)[1]
     pixels = canvas.blank(height + _AXIS_HEIGHT, width)
     area = pixels[:height, left : left + columns]
-    area[:] = COLOURS[scene.levels(heat[:, 0]), 0]
+    colours = COLOURS[scene.levels(heat[:, 0]), 0]
     if total:
         ink = _ink(*_envelope(values if len(shown) == total else values[:, shown], columns), lane)
-        cv2.max(area, cv2.cvtColor(ink, cv2.COLOR_GRAY2BGR), dst=area)
+        np.maximum(cv2.cvtColor(ink, cv2.COLOR_GRAY2BGR, dst=area), colours, out=area)
+    else:
+        area[:] = colours
     for number, label in enumerate(labels):
         lettering.write(pixels, label, left - 6 - lettering.text_width(label), number * lane + lane // 2 + 4)
 

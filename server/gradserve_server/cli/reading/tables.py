@@ -6,6 +6,7 @@ import re
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import compress, count
 
 import numpy as np
 
@@ -53,8 +54,8 @@ def parse(text: str, decimal: str | None, *, lone_channel: bool) -> Table:
     if "\0" in text:
         raise InvalidArgument("It is not UTF-8 text. Save it as CSV in UTF-8, or as .npy.")
     every_line = text.replace("\N{MINUS SIGN}", "-").split("\n")
-    line_numbers = [number for number, line in enumerate(every_line, 1) if line.strip(_BLANK)]
-    lines = [every_line[number - 1] for number in line_numbers]
+    contents = [line.lstrip(_BLANK) for line in every_line]
+    lines, line_numbers = list(compress(every_line, contents)), list(compress(count(1), contents))
     # The lower half is clear of any title and header.
     trial = lines[len(lines) // 2 :: max(len(lines) // (2 * _TRIAL_LINES), 1)]
     present = [one for one in _SEPARATORS if any(one in line.strip() for line in trial)] or ["\t"]
@@ -71,18 +72,19 @@ def parse(text: str, decimal: str | None, *, lone_channel: bool) -> Table:
     start, names = _find_header(lines, separator, pattern)
     lines, line_numbers = lines[start:], line_numbers[start:]
     text_columns = _text_columns(rows, pattern)
-    marks = {mark for row in rows for cell in row for mark in ",." if mark in cell and _NUMBER.fullmatch(cell)}
-    numbers = _read_quickly(lines, separator, decimal or ("," if "," in marks else "."), len(rows[0]), text_columns)
+    has_commas = any("," in cell and _NUMBER.fullmatch(cell) for row in rows for cell in row)
+    numbers = _read_quickly(lines, separator, decimal or ("," if has_commas else "."), len(rows[0]), text_columns)
     is_plain = numbers is not None
     if numbers is None:
         numbers = _read_cell_by_cell(lines, line_numbers, separator, max(len(pattern), len(names)))
     width = max(len(pattern), len(names), int(np.flatnonzero(np.isfinite(numbers).any(axis=0)).max(initial=0)) + 1)
-    numbers = np.pad(numbers, [(0, 0), (0, max(width - numbers.shape[1], 0))], constant_values=np.nan)[:, :width]
+    if width > numbers.shape[1]:
+        numbers = np.pad(numbers, [(0, 0), (0, width - numbers.shape[1])], constant_values=np.nan)
     names += [""] * (width - len(names) if names else 0)
-    table = Table(numbers, names, text_columns, separator, lines, line_numbers)
+    table = Table(numbers[:, :width], names, text_columns, separator, lines, line_numbers)
     if not is_plain:
         _refuse_mixed_marks(table, decimal)
-    if not decimal and separator != ";" and ("," in marks or not is_plain):
+    if not decimal and separator != ";" and (has_commas or not is_plain):
         _refuse_grouped_thousands(table)
     return table
 
