@@ -82,7 +82,8 @@ def _cost(rows: _Tiling, columns: _Tiling, channels: int, filters: int) -> float
 
 def _convolve(image: tf.Tensor, kernel: Array, rows: _Tiling, columns: _Tiling) -> tf.Tensor:
     size, points, (channels, filters) = rows.size, rows.size + 2, kernel.shape[2:]
-    tiles = tf.matmul(rows.input_transform(), tf.reshape(image, [rows.length, -1]))
+    # Each product has a batch axis, or the converter would put it between two transposes.
+    tiles = tf.matmul(rows.input_transform().reshape(2, -1, rows.length), tf.reshape(image, [1, rows.length, -1]))
     tiles = tf.matmul(columns.input_transform()[None], tf.reshape(tiles, [-1, columns.length, channels]))
     # To (column point, row point, tile, channel): one matrix product for each pair of points.
     tiles = tf.transpose(tf.reshape(tiles, [points * rows.count, points, -1]), [1, 0, 2])
@@ -91,8 +92,8 @@ def _convolve(image: tf.Tensor, kernel: Array, rows: _Tiling, columns: _Tiling) 
     products = tf.matmul(tf.reshape(tiles, [points**2, -1, channels]), weights.reshape(-1, channels, filters))
 
     gather = rows.evaluation(size)
-    back = np.einsum("ai,bj->ijba", gather, gather).reshape(size**2, -1).astype(np.float32)
-    outputs = tf.matmul(back, tf.reshape(products, [points**2, -1]))
+    back = np.einsum("ai,bj->ijba", gather, gather).reshape(1, size**2, -1).astype(np.float32)
+    outputs = tf.matmul(back, tf.reshape(products, [1, points**2, -1]))
     outputs = tf.transpose(tf.reshape(outputs, [size, size, rows.count, columns.count, filters]), [2, 0, 3, 1, 4])
     outputs = tf.reshape(outputs, [1, rows.count * size, columns.count * size, filters])
-    return outputs[:, : rows.outputs, : columns.outputs]
+    return tf.slice(outputs, [0] * 4, [1, rows.outputs, columns.outputs, filters])
