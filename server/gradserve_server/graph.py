@@ -121,6 +121,11 @@ class Graph:
                 nodes[name], weights[name] = Node(name=name, op="Placeholder"), tf.make_ndarray(value)
         return replace(self, nodes=nodes, weights={name: weights[name] for name in nodes if name in weights})
 
+    def replace_weights(self, equal: Mapping[str, tf.Tensor]) -> None:
+        """Puts tensors of the same values in their places."""
+        for graph in (self, self.with_constants_as_weights):
+            graph.weights.update(equal)
+
     def places(self, tensors: Iterable[str]) -> list[tuple[int, str]]:
         """Says which tensors these are without their names, which depend on what was loaded earlier."""
         order = {name: place for place, name in enumerate(self.nodes)}

@@ -1,21 +1,11 @@
-"""Process-wide TensorFlow settings, and memory."""
+"""Process-wide TensorFlow settings."""
 
 import contextlib
-import ctypes
-import gc
-import mmap
-import os
-import sys
-from collections.abc import Iterator
-from pathlib import Path
 
 import tensorflow as tf
 
 from gradserve_server import metrics
 from gradserve_server.errors import LoadError, suggest
-
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-_LARGEST_REUSED_BYTES, _LARGEST_REUSED_WHILE_LOADING = 32 * 2**20, 2**20
 
 
 def choose_device(wanted: str | None) -> str:
@@ -33,35 +23,3 @@ def choose_device(wanted: str | None) -> str:
             lambda: tf.config.experimental.get_memory_info(device)["current"]
         )
     return device
-
-
-def reuse_large_buffers(largest: int = _LARGEST_REUSED_BYTES) -> None:
-    """Or glibc may return each request's buffers to the system, which doubles the cost of receiving an image."""
-    if sys.platform == "linux":
-        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, largest)
-        ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 2 * largest)
-
-
-@contextlib.contextmanager
-def weights_apart() -> Iterator[None]:
-    """Gives each large buffer pages of its own. In a thread's heap, a model's would stay after it is unloaded."""
-    reuse_large_buffers(_LARGEST_REUSED_WHILE_LOADING)
-    try:
-        yield
-    finally:
-        reuse_large_buffers()
-
-
-def release_mapped_pages(file: Path) -> None:
-    """Lets go of the pages of a file that is mapped read-only. Any that is needed again is read back."""
-    for line in Path("/proc/self/maps").read_bytes().splitlines():
-        if line.endswith(os.fsencode(file.name)):
-            start, stop = (int(address, 16) for address in line.split()[0].split(b"-"))
-            ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(stop - start), mmap.MADV_DONTNEED)
-
-
-def release_memory() -> None:
-    """Hands freed memory back to the system, which glibc does not do unasked."""
-    gc.collect()
-    if sys.platform == "linux":
-        ctypes.CDLL(None).malloc_trim(0)

@@ -187,16 +187,27 @@ def test_a_retrained_model_keeps_its_winner_without_a_race(monkeypatch, conversi
     assert not compiled
 
 
-def test_a_large_network_skips_xla_and_keeps_no_second_copy_of_its_weights(monkeypatch, conversions):
+def test_a_large_network_skips_xla_and_keeps_no_second_copy_of_its_weights(monkeypatch, conversions, tmp_path):
     monkeypatch.setattr(race, "_seconds", lambda one, _: 1 if engine_of(one) == "litert" else 2)
-    steps = [layers.Conv1D(1500, 1, activation="relu"), layers.Conv1D(1500, 1, activation="relu", name="features")]
+    steps = [layers.Conv1D(1501, 1, activation="relu", name=name) for name in ("first", "second", "features")]
     model = enliven(zoo.stack((64, 3), *steps, *zoo.classify(layers.GlobalAveragePooling1D)), None)
+    model.save(tmp_path / "large.keras")
     compiled = len(xla._compiled)
-    explainer = Explainer(model, deterministic=True)
+    explainer = Explainer(tmp_path / "large.keras", deterministic=True)
     shutil.rmtree(folder := cache.folder())
     assert (check(explainer, model, SERIES).engine, len(xla._compiled)) == ("litert", compiled)
-    (mapping,) = [one for one in psutil.Process().memory_maps() if one.path.startswith(str(folder))]
-    assert mapping.rss < mapping.size / 3
+    converted, own = mappings = sorted(
+        (one for one in psutil.Process().memory_maps(grouped=False) if one.path.startswith(str(folder))),
+        key=lambda one: not one.path.removesuffix(" (deleted)").endswith(".entry"),
+    )
+    assert all(one.rss < one.size / 3 for one in (converted, own)), mappings
+
+    # The graph's own weights are in the file, and an unlisted layer reads them from there.
+    start, stop = (int(address, 16) for address in own.addr.split("-"))
+    kernels = [one for one in explainer._model.analysis.traced.graph.weights.values() if one.shape == (1, 1501, 1501)]
+    assert [start <= np.frombuffer(one, np.uint8).ctypes.data < stop for one in kernels] == [True, True]
+    signed, _ = signed_map(lambda sample, **options: explainer.explain(sample, layer="second", **options), SERIES)
+    assert_close(signed, gradcam(model, SERIES, "second", final="final").signed)
 
 
 def test_a_model_that_mixes_its_samples_is_never_batched():

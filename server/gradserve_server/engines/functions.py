@@ -61,6 +61,10 @@ class PlainGraph:
     def ablated(self, cut: Cut, question: Array, mask: Array | None, vector: Array | None, dropped: Array) -> Array:
         return self._ablated(question, *self._or_blanks(mask, vector), dropped, *cut)[0].numpy()
 
+    @property
+    def has_trunk(self) -> bool:
+        return "_trunk" in vars(self)
+
     def free_trunk(self) -> None:
         vars(self).pop("_trunk", None)
 

@@ -12,7 +12,7 @@ import tensorflow as tf
 from ai_edge_litert.interpreter import Interpreter
 
 from gradserve.results import Array
-from gradserve_server import metrics, runtime
+from gradserve_server import memory, metrics
 from gradserve_server.engines import cache
 from gradserve_server.engines.conversion import Unconvertible, convert
 from gradserve_server.engines.functions import PlainGraph
@@ -65,7 +65,7 @@ def _load(content: bytes, threads: int) -> Interpreter:
             file.write(content)
             file.flush()
             (interpreter := Interpreter(file.name, num_threads=threads)).allocate_tensors()
-            runtime.release_mapped_pages(Path(file.name))
+            memory.release_mapped_pages(Path(file.name))
             return interpreter
     (interpreter := Interpreter(model_content=content, num_threads=threads)).allocate_tensors()
     return interpreter

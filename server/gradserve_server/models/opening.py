@@ -1,5 +1,6 @@
 """From a source and its settings to a model that is ready to serve."""
 
+import contextlib
 import os
 from pathlib import Path
 from typing import Any
@@ -7,9 +8,11 @@ from typing import Any
 import tensorflow as tf
 
 from gradserve import Error
-from gradserve_server import runtime
+from gradserve_server import memory, runtime
+from gradserve_server.engines import cache
 from gradserve_server.engines.program import difference, sample_questions
 from gradserve_server.errors import LoadError
+from gradserve_server.graph import Graph
 from gradserve_server.models import loading, presets
 from gradserve_server.models.model import Model
 from gradserve_server.models.stored_code import refuse_host_ops
@@ -17,6 +20,7 @@ from gradserve_server.models.tracing import Traced, trace
 from gradserve_server.settings import Limits, ModelSettings
 
 _TRACE_TOLERANCE = 0.03  # The model itself may compute in 16 bits.
+_WORTH_PAGING_VALUES = 2**14
 
 
 def open_model(
@@ -39,13 +43,28 @@ def open_model(
         if warm:
             model.warm()
             _check_trace(model, traced)
+        if warm and stored and not any(runner.needs_weights for runner in model.runners.values()):
+            _page_out(traced.graph)
         traced.eager.clear()
         del loaded
     except Error as error:
         origin = f" from {os.fspath(source)!r}" if stored else ""
         raise LoadError(f"Cannot load model {name!r}{origin}. {error}") from error.__cause__
-    runtime.release_memory()
+    memory.release_freed()
     return model
+
+
+def _page_out(graph: Graph) -> None:
+    """LiteRT has its own copy of the weights, so the graph's is needed only for a layer that was not listed."""
+    large = {
+        name: weight
+        for name, weight in graph.weights.items()
+        if not isinstance(weight, tf.Variable) and weight.dtype == tf.float32
+        if weight.shape.num_elements() >= _WORTH_PAGING_VALUES
+    }
+    if large:
+        with contextlib.suppress(OSError):  # Without a cache to write to, they stay in memory.
+            graph.replace_weights(memory.paged_out(large, cache.folder()))
 
 
 def _check_trace(model: Model, traced: Traced) -> None:

@@ -15,7 +15,7 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from gradserve_server import runtime
+from gradserve_server import memory
 from gradserve_server.engines import conversion
 from gradserve_server.models.opening import open_model
 from gradserve_server.rpc import monitoring, service
@@ -57,7 +57,7 @@ class Server:
     async def run(self, metrics_address: str, on_ready: Callable[[str, str], None]) -> None:
         """Runs until SIGINT or SIGTERM. `on_ready` gets both addresses, with their ports filled in."""
         sys.setswitchinterval(_SWITCH_SECONDS)
-        runtime.reuse_large_buffers()
+        memory.reuse_large_buffers()
         gc.freeze()  # Walking the libraries' objects would stall requests. Models come later, to stay freeable.
         address = self._access.listen(self._grpc)
         metrics_address = monitoring.start(metrics_address, {"/livez": self._is_live, "/readyz": lambda: self._ready})

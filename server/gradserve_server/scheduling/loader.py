@@ -7,7 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TypeVar
 
-from gradserve_server import metrics
+from gradserve_server import memory, metrics
 from gradserve_server.errors import LoadError, cause
 from gradserve_server.models.model import Model
 
@@ -32,6 +32,7 @@ async def load(name: str, version: int, open_it: Callable[[], Model]) -> Model:
         log.exception("Loading model %r failed unexpectedly.", name, extra=fields)
         raise LoadError(f"Cannot load model {name!r}: {cause(error)}") from None
     metrics.MODEL_LOADS.labels(name, "ok").inc()
+    threading.Thread(target=memory.gather_huge_pages, daemon=True).start()
     model.version, info = version, model.info
     log.info("Model %r is ready: layer %r, %s on %s.", name, info.default_layer, info.engine, info.device, extra=fields)
     return model

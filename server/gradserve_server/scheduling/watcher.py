@@ -7,7 +7,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from gradserve_server import metrics, runtime
+from gradserve_server import memory, metrics
 from gradserve_server.engines import conversion
 from gradserve_server.errors import LoadError
 from gradserve_server.models import repository
@@ -116,7 +116,7 @@ class Watcher:
             return model
 
         try:
-            with runtime.weights_apart():
+            with memory.weights_apart():
                 model = await load(name, version, open_it)
         except LoadError as error:
             versions.failed[version] = stamp
@@ -143,5 +143,5 @@ class Watcher:
         conversion.stop()
         self._polls_with_unloaded = polls = self._polls_with_unloaded + 1
         if self._unloaded and (polls <= 5 or polls % 60 == 0):
-            runtime.release_memory()
+            memory.release_freed()
             self._unloaded = [model for model in self._unloaded if model() is not None]
