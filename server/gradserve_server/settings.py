@@ -11,6 +11,7 @@ import pydantic
 from pydantic import Field, PositiveInt, StrictInt
 
 from gradserve_server.errors import LoadError, quote, suggest
+from gradserve_server.text_files import read_text
 
 MODEL_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,127}")
 _TYPE_NAME = re.compile(r"\[|^(str|int|float)$")
@@ -154,12 +155,3 @@ def read_table(path: Path) -> dict[str, Any]:
         return tomllib.loads(read_text(path))
     except tomllib.TOMLDecodeError as error:
         raise LoadError(f"{str(path)!r} is not valid TOML: {error}.") from None
-
-
-def read_text(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise LoadError(f"Cannot read {str(path)!r}: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        raise LoadError(f"{str(path)!r} is not UTF-8 text. Save it as UTF-8.") from None

@@ -7,8 +7,7 @@ import grpc
 
 from gradserve.client import DEFAULT_ADDRESS
 from gradserve_server.errors import LoadError
-from gradserve_server.rpc.access import read_tokens
-from gradserve_server.settings import read_text
+from gradserve_server.text_files import read_text, read_tokens
 
 DEFAULT_METRICS_ADDRESS = "127.0.0.1:9464"
 

@@ -14,7 +14,8 @@ from gradserve_server.models.analysis import Analysis
 from gradserve_server.models.defaults import default_layer, layers_reaching, parallel_branch
 from gradserve_server.models.layers import RESHAPING_OPS, Layer
 from gradserve_server.models.layouts import sources_of
-from gradserve_server.settings import OutputSettings, read_text
+from gradserve_server.settings import OutputSettings
+from gradserve_server.text_files import read_text
 
 log = logging.getLogger(__name__)
 

@@ -4,7 +4,6 @@ import hashlib
 import hmac
 import ipaddress
 import logging
-import re
 import socket
 import ssl
 import time
@@ -17,7 +16,7 @@ import grpc
 
 from gradserve_server import metrics
 from gradserve_server.errors import LoadError, cause
-from gradserve_server.settings import read_text
+from gradserve_server.text_files import read_text, read_tokens
 
 _OPEN_PREFIX = "/grpc.health.v1.Health/"  # Probes and load balancers hold no token.
 
@@ -79,14 +78,6 @@ class Access:
                 f"The TLS files must be PEM, with an unencrypted key that matches: {cause(error)}"
             ) from None
         return grpc.ssl_server_credentials([(key, chain)], authorities, require_client_auth=bool(authorities))
-
-
-def read_tokens(token_file: Path) -> list[str]:
-    lines = [line.strip() for line in read_text(token_file).split("\n")]
-    tokens = [line for line in lines if line and not line.startswith("#")]
-    if not tokens or not all(re.fullmatch(r"[!-~]+", token) for token in tokens):
-        raise LoadError(f"{str(token_file)!r} must hold at least one token: ASCII with no spaces, one a line.")
-    return tokens
 
 
 class _TokenCheck(grpc.aio.ServerInterceptor):

@@ -1,0 +1,23 @@
+"""Reads the small text files that users name. It imports little, since the command line's clients need it too."""
+
+import re
+from pathlib import Path
+
+from gradserve_server.errors import LoadError
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise LoadError(f"Cannot read {str(path)!r}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise LoadError(f"{str(path)!r} is not UTF-8 text. Save it as UTF-8.") from None
+
+
+def read_tokens(token_file: Path) -> list[str]:
+    lines = [line.strip() for line in read_text(token_file).split("\n")]
+    tokens = [line for line in lines if line and not line.startswith("#")]
+    if not tokens or not all(re.fullmatch(r"[!-~]+", token) for token in tokens):
+        raise LoadError(f"{str(token_file)!r} must hold at least one token: ASCII with no spaces, one a line.")
+    return tokens
