@@ -11,6 +11,7 @@ from keras import layers
 from PIL import Image
 
 import gradserve
+from gradserve.drawing import draw
 from gradserve.v1 import explain_pb2 as pb
 from tests.support.networks import noise
 from tests.support.serving import serving
@@ -70,6 +71,13 @@ def test_the_server_draws_each_map(client, name, shape, format):
         (None, format.upper())
     ] * 2
     assert not np.array_equal(*pictures)
+
+
+def test_the_servers_picture_of_another_class_is_the_clients_own(client):
+    other = (client.explain("image", IMAGE).predicted + 1) % 5
+    result = client.explain("image", IMAGE, target=other)
+    pictures = client.explain("image", IMAGE, target=other, format="png").picture, draw(result, IMAGE)
+    np.testing.assert_array_equal(*(Image.open(io.BytesIO(one)) for one in pictures))
 
 
 def planted(shape, count, seed):

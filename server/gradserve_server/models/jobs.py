@@ -77,8 +77,9 @@ class Job:
         self._check_mask_shape(answer)
         small = not self._large_reply and (self.options.format in PICTURES or any(one.encoded for one in sample))
         map_room = max(_SMALL_REPLY_MAP_BYTES // self.map_count, 4) if small else None
+        predicted = int(answer.ranking.argmax())
         maps = [
-            present(raw, output, placement, sample, self.options, map_room)
+            present(raw, predicted, output, placement, sample, self.options, map_room)
             for placement, own in zip(placements, by_layer, strict=True)
             for raw in own.maps
         ]
@@ -87,7 +88,6 @@ class Job:
         for name, value in zip(model.analysis.traced.output_names, answer.outputs, strict=True):
             outputs[name] = value if value.nbytes <= room else None
             room -= value.nbytes if value.nbytes <= room else 0
-        predicted = int(answer.ranking.argmax())
         return Result(
             request_id=request_id,
             maps=tuple(maps),

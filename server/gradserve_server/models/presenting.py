@@ -32,7 +32,13 @@ def map_bytes(placement: Placement, sample: Sequence[Prepared], options: Options
 
 
 def present(
-    raw: RawMap, output: Output, placement: Placement, sample: Sequence[Prepared], options: Options, room: int | None
+    raw: RawMap,
+    predicted: int,
+    output: Output,
+    placement: Placement,
+    sample: Sequence[Prepared],
+    options: Options,
+    room: int | None,
 ) -> Map:
     """`room` is the bytes that the map may take, if it has to be kept small."""
     axes, is_picture = placement.axes(sample), options.format in PICTURES
@@ -59,6 +65,8 @@ def present(
         sent.original,
         box=sent.box,
         options=options,
+        predicted=predicted,
+        predicted_label=output.label(predicted),
         format=options.format,
         max_side=side,
     )
