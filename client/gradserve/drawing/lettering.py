@@ -2,7 +2,7 @@
 
 import functools
 import threading
-from importlib.resources import files
+from importlib.metadata import distribution
 
 import cv2
 import numpy as np
@@ -18,8 +18,8 @@ _OVERHANG = 2  # A letter such as j starts left of its place.
 _FIRST_IDEOGRAPH, _MIN_IDEOGRAPH_SIZE = "\N{CJK RADICAL REPEAT}", 14
 # Where its own font lacks a character, OpenCV tries these two slots, which its wheels leave empty.
 _FALLBACKS = {
-    "italic": ("fontpkg_noto_sans", "files/NotoSans[wdth,wght].ttf"),
-    "uni": ("noto_cjk_sans_jp_regular", "NotoSansCJKjp-Regular.otf"),
+    "italic": ("fontpkg-noto-sans", "fontpkg_noto_sans/files/NotoSans[wdth,wght].ttf"),
+    "uni": ("noto-cjk-sans-jp-regular", "noto_cjk_sans_jp_regular/NotoSansCJKjp-Regular.otf"),
 }
 _loading = threading.Lock()
 
@@ -67,4 +67,4 @@ def _font(text: str, size: int) -> tuple[cv2.FontFace, int, int]:
 def _load_fallbacks() -> None:
     """Not until needed, since each thread that writes then holds its own copy of them."""
     for slot, (package, name) in _FALLBACKS.items():
-        cv2.FontFace.setBuiltinFont(slot, str(files(package) / name))
+        cv2.FontFace.setBuiltinFont(slot, str(distribution(package).locate_file(name)))
