@@ -31,6 +31,8 @@ def as_array(value: Any) -> Array:
 
 
 def fits(shape: tuple[int, ...], wanted: Shape) -> bool:
+    if shape == wanted:
+        return True
     return len(shape) == len(wanted) and all(fixed in (None, size) for size, fixed in zip(shape, wanted, strict=True))
 
 

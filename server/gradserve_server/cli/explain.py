@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import cv2
-import numpy as np
 
 from gradserve import Client, Error, InvalidArgument, ModelInfo, NotFound, Options, Result
 from gradserve.drawing import draw
@@ -39,8 +38,6 @@ class _Answer(NamedTuple):
 
 def run(arguments: argparse.Namespace) -> None:
     cv2.setNumThreads(0)  # Whole pictures are drawn side by side instead.
-    # Once it has freed a block this large, glibc keeps smaller ones, so each picture's pages are not faulted in anew.
-    np.empty(2**24, np.uint8)
     options = _options(arguments)
     token, credentials = connection.token(arguments), connection.credentials(arguments)
     with Client(arguments.address, token=token, credentials=credentials, timeout=arguments.timeout) as client:

@@ -1,5 +1,6 @@
 """Checks what a caller sent against one of the model's inputs, and makes it ready for the model."""
 
+import contextlib
 import math
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -14,6 +15,8 @@ from gradserve_server.models.analysis import Analysis
 from gradserve_server.models.layers import Layer
 from gradserve_server.models.preprocessing import Preprocessor
 from gradserve_server.settings import Limits, Preprocessing
+
+_NO_CAST = contextlib.nullcontext()
 
 
 class Prepared(NamedTuple):
@@ -31,6 +34,7 @@ class Input:
         self.name, spec = list(analysis.traced.inputs.items())[place]
         self.shape: Shape = tuple(spec.shape[1:])
         self.dtype = np.dtype(spec.dtype.as_numpy_dtype)
+        self._open_axes = [axis for axis, size in enumerate(self.shape) if not size]
         self._facts, self._limits = analysis.facts[place], limits
         self._subject = f"Model {model!r}" if len(analysis.facts) == 1 else f"Input {self.name!r} of model {model!r}"
         grids = (layer.grid for layer in layers if layer.grid and layer.grid.sources)
@@ -148,14 +152,13 @@ class Input:
         return self._cast(pixels[..., 0] if self._channel_axis is None else np.moveaxis(pixels, -1, self._channel_axis))
 
     def _cast(self, sample: Array) -> Array:
-        open_positions = math.prod(size for size, fixed in zip(sample.shape, self.shape, strict=True) if not fixed)
-        if open_positions > self._limits.open_positions:
+        if math.prod([sample.shape[axis] for axis in self._open_axes]) > self._limits.open_positions:
             raise ResourceExhausted(
                 f"{self._subject} got a sample of shape {sample.shape}, past the limit of "
                 f"{self._limits.open_positions} positions (limits.open_positions). "
                 "Send less, or set preprocessing.size."
             )
-        with np.errstate(over="ignore", invalid="ignore"):
+        with _NO_CAST if sample.dtype == self.dtype else np.errstate(over="ignore", invalid="ignore"):
             array = np.asarray(sample, self.dtype, order="C")
         self._refuse_non_finite(array, sample)
         if self.dtype.kind != "f" and sample.dtype != self.dtype:
