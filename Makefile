@@ -9,7 +9,7 @@ demo: .venv/.installed
 	@$(BIN)/gradserve demo
 
 test: .venv/.installed
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 sweep: .venv/.installed
 	$(BIN)/pytest -m sweep -s

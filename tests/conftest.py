@@ -1,25 +1,40 @@
+import gc
 import os
 import tempfile
 from pathlib import Path
 
-os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-# oneDNN can crash under an eager tape. Servers get the setting back, so that they run as users' do.
-os.environ["TF_ENABLE_ONEDNN_OPTS"] = "0"
-import tensorflow as tf
+import pytest
 
-tf.matmul([[1.0]], [[1.0]])
-del os.environ["TF_ENABLE_ONEDNN_OPTS"]
-
-import hypothesis  # noqa: E402
-import pytest  # noqa: E402
-
-from tests.support import networks  # noqa: E402
-from tests.support.serving import serving  # noqa: E402
-
-hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
-hypothesis.settings.load_profile("seeded")
+from tests.support.serving import serving
 
 LABELS = ["ant", "bee", "cat", "dog", "eel"]
+
+
+def pytest_collection():
+    """Runs before any test file is imported, and not in the process that only hands out tests."""
+    gc.disable()  # Until the libraries are imported.
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    # oneDNN can crash under an eager tape. Servers get the setting back, so that they run as users' do.
+    os.environ["TF_ENABLE_ONEDNN_OPTS"] = "0"
+    import tensorflow as tf
+
+    tf.matmul([[1.0]], [[1.0]])
+    del os.environ["TF_ENABLE_ONEDNN_OPTS"]
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """Each file stays on one worker, and the files that use `server` share theirs, so that it is started once."""
+    if config.getoption("loadgroup", False):
+        sharing = {item.path for item in items if "server" in item.fixturenames}
+        for item in items:
+            item.add_marker(pytest.mark.xdist_group("server" if item.path in sharing else item.path.stem))
+
+
+def pytest_collection_finish():
+    """Every load of a model collects garbage, and walking the libraries' objects would be a good part of its time."""
+    gc.freeze()
+    gc.enable()
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -38,6 +53,8 @@ def data():
 
 @pytest.fixture(scope="session")
 def models():
+    from tests.support import networks
+
     return {
         "image": networks.image_model(),
         "series": networks.series_model(),

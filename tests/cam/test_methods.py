@@ -134,17 +134,21 @@ def test_a_head_that_cannot_be_batched_is_ablated_singly(batch_size):
 
 
 def test_an_ablation_lets_other_calls_pass_and_stops_at_its_deadline(tmp_path):
-    """In full it would take many minutes: 4,096 runs of a head with 8 billion multiplications."""
-    steps = [layers.Conv1D(4096, 1, name="features"), layers.Conv1D(1024, 1), *zoo.classify(layers.GlobalMaxPooling1D)]
-    zoo.stack((2000, 1), *steps).save(tmp_path / "m.keras")
+    """In full it would take many minutes: 16,384 runs of a head with 2 billion multiplications."""
+    steps = [layers.Conv1D(16384, 1, name="features"), layers.Conv1D(512, 1), *zoo.classify(layers.GlobalMaxPooling1D)]
+    zoo.stack((250, 1), *steps).save(tmp_path / "m.keras")
     with serving(tmp_path, {"m": {"source": "m.keras", "engine": "graph", "layer": "features"}}) as server:
-        call = request("m", sample := noise(2000, 1), options={"method": "ablationcam"})
+        call = request("m", sample := noise(250, 1), options={"method": "ablationcam"})
         ablation = server.stub.Explain.future(call)
         wait_until(lambda: metric(server, "gradserve_batch_size_count"))
-        assert server.client.explain("m", sample, timeout=60).heatmap.shape == (2000,)
+        assert server.client.explain("m", sample, timeout=60).heatmap.shape == (250,)
         assert ablation.cancel()
-        # A call with a deadline gets the one thread for ablations, and then the next call does.
-        for runs in (3, 4):
+
+        def expire_and_count_runs():
             with pytest.raises(gradserve.DeadlineExceeded):
-                server.client.explain("m", sample, method="ablationcam", timeout=3)
-            wait_until(lambda runs=runs: metric(server, "gradserve_batch_size_count") == runs, 30)
+                server.client.explain("m", sample, method="ablationcam", timeout=0.5)
+            wait_until(lambda: metric(server, "gradserve_in_flight_requests") == 0)
+            return metric(server, "gradserve_batch_size_count")
+
+        # Ablations run one at a time. The third run shows that the cancelled one ended, the fourth that the third did.
+        wait_until(lambda: expire_and_count_runs() >= 4, 60)

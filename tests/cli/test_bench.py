@@ -1,5 +1,6 @@
+import functools
+import itertools
 import json
-import os
 import socket
 import subprocess
 import sys
@@ -7,6 +8,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import grpc
 import numpy as np
@@ -20,25 +22,32 @@ from gradserve.results import InputInfo, ModelInfo
 from gradserve.v1 import explain_pb2 as pb
 from gradserve.v1 import explain_pb2_grpc
 from gradserve_server.cli import bench, load
-from gradserve_server.cli.main import main
+from tests.support.commands import run_here
 from tests.support.eager import assert_close, gradcam, stretch
 from tests.support.networks import noise
 from tests.support.serving import metric, serving
 
 
-@pytest.fixture
-def command(monkeypatch, capsys):
-    """Runs `gradserve bench` for a moment. Returns its exit status and all that it printed."""
+@pytest.fixture(autouse=True)
+def clock(monkeypatch):
+    """The load's clock. A caller's first look at it shows the start, so it gets a turn however late its thread is."""
+    own = threading.local()
 
-    def run(server, *arguments):
-        line = ["gradserve", "bench", "--address", server.address, "--seconds", "0.3", *map(str, arguments)]
-        monkeypatch.setattr(sys, "argv", line)
-        monkeypatch.setattr(os, "environ", os.environ.copy())
-        with pytest.raises(SystemExit) as stop:
-            main()
-        return stop.value.code, "".join(capsys.readouterr())
+    def perf_counter():
+        if threading.current_thread() is threading.main_thread():
+            clock.start = time.perf_counter()
+            return clock.start
+        if not hasattr(own, "has_looked"):
+            own.has_looked = True
+            return clock.start
+        return time.perf_counter()
 
-    return run
+    monkeypatch.setattr(load, "time", clock := SimpleNamespace(perf_counter=perf_counter, monotonic=time.monotonic))
+    return clock
+
+
+def command(server, *arguments):
+    return run_here("bench", "--address", server.address, "--seconds", 0.3, *arguments)
 
 
 @contextmanager
@@ -56,7 +65,7 @@ def stand_in(**methods):
 
 @pytest.mark.parametrize("pace", [["--callers", 3], ["--rate", 40]], ids=["closed", "rate"])
 @pytest.mark.parametrize(("kind", "rpc"), [([], "Explain"), (["--stream"], "ExplainStream")])
-def test_it_counts_what_the_server_counts(command, server, pace, kind, rpc):
+def test_it_counts_what_the_server_counts(server, pace, kind, rpc):
     before = metric(server, "gradserve_requests_total", model="series", rpc=rpc, code="OK")
     status, text = command(server, "--model", "series", "--metrics", server.metrics_url, "--json", *pace, *kind)
     report = json.loads(text)
@@ -85,45 +94,44 @@ def test_answers_under_load_are_right_and_refusals_are_counted(server, models, s
     assert (refused["errors"], refused["answered"], refused["p50_ms"]) == ({"INVALID_ARGUMENT": count}, 0, None)
 
 
-def test_a_stall_is_charged_to_every_request_that_was_due_during_it():
-    stalled = threading.Event()
-
+def test_a_stall_is_charged_to_every_request_that_was_due_during_it(clock):
     def stall_once(self, request, context):
-        if not stalled.is_set():
-            stalled.set()
-            time.sleep(0.5)
+        clock.perf_counter = lambda: 0.5
         return pb.ExplainResponse()
 
+    clock.perf_counter = lambda: 0
     with stand_in(Explain=stall_once) as channel:
-        outcome = load.apply(load.Load(1.5, rate=10), channel, pb.ExplainRequest())
-    assert np.all(np.array(outcome.latencies[:5]) >= [0.5, 0.4, 0.3, 0.2, 0.1])
+        outcome = load.apply(load.Load(0.55, rate=10), channel, pb.ExplainRequest())
+    assert outcome.latencies == pytest.approx([0.5, 0.4, 0.3, 0.2, 0.1, 0])
 
 
-def test_a_silent_server_ends_the_run_and_what_was_never_sent_is_reported():
+def test_a_silent_server_ends_the_run_and_what_was_never_sent_is_reported(clock):
     def silent(self, request, context):
         gone = threading.Event()
         context.add_callback(gone.set)
         gone.wait(10)
         yield from ()
 
+    clock.perf_counter = functools.partial(next, iter([0, 0]), 0.3)  # The start, the first turn, and the deadline.
     with stand_in(ExplainStream=silent) as channel:
         outcome = load.apply(load.Load(0.2, rate=50, stream=True, timeout=0.1), channel, pb.ExplainRequest())
     assert (sum(outcome.errors.values()), outcome.unsent, outcome.latencies) == (1, 9, [])
 
 
-def test_a_broken_stream_is_counted_and_opened_again():
+def test_a_broken_stream_is_counted_and_opened_again(clock):
     def answer_once(self, requests, context):
         next(requests)
         yield pb.ExplainStreamResponse()
         context.abort(grpc.StatusCode.UNAVAILABLE, "Draining.")
 
+    clock.perf_counter = itertools.count(step=0.02).__next__
     with stand_in(ExplainStream=answer_once) as channel:
         outcome = load.apply(load.Load(0.5, stream=True), channel, pb.ExplainRequest(model="m"))
     assert len(outcome.latencies) > 1
     assert len(outcome.latencies) - outcome.errors["UNAVAILABLE"] in (0, 1)
 
 
-def test_it_says_why_there_is_no_stage_split(command, server):
+def test_it_says_why_there_is_no_stage_split(server):
     assert "No stage split. Give --metrics" in command(server, "--model", "series")[1]
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
@@ -147,14 +155,14 @@ def test_it_says_why_there_is_no_stage_split(command, server):
         (["--tls-key", "key.pem"], "both --tls-cert and --tls-key"),
     ],
 )
-def test_it_says_what_is_wrong(command, server, arguments, message):
+def test_it_says_what_is_wrong(server, arguments, message):
     status, text = command(server, *arguments)
     assert status
     assert message in f"{status}{text}"
 
 
 def test_it_fills_open_sizes_without_importing_tensorflow(server):
-    line = ["bench", "--address", server.address, "--model", "open", "--size", "40", "--seconds", "0.2"]
+    line = ["bench", "--address", server.address, "--model", "open", "--size", "40", "--seconds", "1"]
     line += ["--metrics", server.metrics_url]
     run = subprocess.run(
         [sys.executable, "-X", "importtime", "-m", "gradserve_server", *line], capture_output=True, text=True
@@ -165,7 +173,7 @@ def test_it_fills_open_sizes_without_importing_tensorflow(server):
     assert "tensorflow" not in run.stderr
 
 
-def test_mutual_tls_and_a_token(command, folder, tmp_path):
+def test_mutual_tls_and_a_token(folder, tmp_path):
     authority = trustme.CA()
     own = authority.issue_cert("127.0.0.1")
     for name, pem in (("cert", own.cert_chain_pems[0]), ("key", own.private_key_pem), ("ca", authority.cert_pem)):

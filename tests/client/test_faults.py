@@ -1,6 +1,6 @@
 """Retries and reconnection, against a scripted server on a real socket. A sample's number comes back as `predicted`.
 
-They also run where only the client is installed, so they import nothing from `tests.support`.
+They also run where only the client is installed, so they import nothing that needs the server.
 """
 
 import contextlib
@@ -12,6 +12,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import grpc
 import numpy as np
@@ -22,7 +23,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import gradserve
-from gradserve import retries
+from gradserve import ledger, retries
 from gradserve.v1 import explain_pb2 as pb
 from gradserve.v1 import explain_pb2_grpc as rpc
 from tests.support.waiting import free_address, wait_until
@@ -124,12 +125,15 @@ def test_a_call_is_retried_only_where_that_can_help(connect):
 
 
 @pytest.mark.parametrize(
-    ("fault", "error", "message"),
-    [(LOADING, gradserve.Unavailable, "127.0.0.1.*Not loaded"), (SILENCE, gradserve.DeadlineExceeded, None)],
+    ("fault", "timeout", "error", "message"),
+    [(LOADING, 60.3, gradserve.Unavailable, "127.0.0.1.*Not loaded"), (SILENCE, 0.3, gradserve.DeadlineExceeded, None)],
 )
-def test_the_clients_timeout_ends_every_wait(connect, fault, error, message, monkeypatch):
-    monkeypatch.setattr(retries, "_FIRST_PAUSE", 0.2)
-    with scripted(lambda _: fault) as server, connect(server.address, timeout=0.4) as client:
+def test_the_clients_timeout_ends_every_wait(connect, fault, timeout, error, message, monkeypatch):
+    # No try begins with less than the first pause left. So the last has a minute to be refused in, on any machine.
+    monkeypatch.setattr(retries, "_FIRST_PAUSE", 60)
+    monkeypatch.setattr(retries, "_LONGEST_PAUSE", 60)
+    monkeypatch.setattr(retries, "random", SimpleNamespace(uniform=lambda *_: 0.001))
+    with scripted(lambda _: fault) as server, connect(server.address, timeout=timeout) as client:
         with pytest.raises(error, match=message):
             client.explain("m", 0)
         with pytest.raises(error, match=message):
@@ -141,17 +145,29 @@ def test_a_streams_own_timeout_covers_all_of_it(connect):
         list(client.explain_stream("m", itertools.count(), timeout=0.2))
 
 
-def test_neither_a_slow_source_nor_a_slow_caller_is_the_servers_silence(connect):
+def test_neither_a_slow_source_nor_a_slow_caller_is_the_servers_silence(connect, monkeypatch):
+    clock, answered = SimpleNamespace(now=0, monotonic=lambda: clock.now), threading.Event()
+    monkeypatch.setattr(ledger, "time", clock)
+
+    def dawdle():
+        """The stream's clock moves only here, so the server is never late."""
+        clock.now += 1
+        time.sleep(0.2)  # The stream looks at its clock meanwhile.
+
     def source():
         yield from (0, 1)
-        time.sleep(1.2)
+        assert answered.wait(60)
+        time.sleep(0.1)  # The caller goes back to waiting.
+        dawdle()
         yield 2
 
-    with scripted() as server, connect(server.address, timeout=0.5) as client:
+    with scripted() as server, connect(server.address, timeout=0.02) as client:
         results = client.explain_stream("m", source())
         first = next(results)
-        time.sleep(0.6)
-        assert numbers([first, *results]) == [0, 1, 2]
+        dawdle()
+        second = next(results)
+        answered.set()
+        assert numbers([first, second, *results]) == [0, 1, 2]
 
 
 def test_an_address_where_nothing_listens_is_named(connect):
@@ -169,7 +185,7 @@ def test_a_call_with_its_own_timeout_waits_for_the_server(connect):
             assert waiting.result().predicted == 3
 
 
-@settings(max_examples=20, derandomize=True, deadline=None, database=None)
+@settings(max_examples=20)
 @given(
     samples=st.lists(st.integers(0, 999) | st.just("bad"), max_size=30),
     faults=st.lists(st.sampled_from([None, None, None, LOADING, DRAIN, CANCEL]), max_size=20),

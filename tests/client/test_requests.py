@@ -30,7 +30,7 @@ OPTIONS = st.fixed_dictionaries(
 )
 
 
-@settings(max_examples=100, derandomize=True, deadline=None, database=None)
+@settings(max_examples=100)
 @given(st.text(), st.integers(0, 2**40), OPTIONS, st.lists(st.tuples(st.text(), CONTENTS), max_size=3))
 def test_they_parse_to_the_same_message(model, version, options, entries):
     expected = pb.ExplainRequest(model=model, version=version, sample_count=3, accept_large_reply=True)

@@ -3,13 +3,12 @@
 import json
 import math
 import re
-import socket
 import subprocess
 import time
 import urllib.error
 import urllib.parse
 import urllib.request
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import numpy as np
 import pytest
@@ -19,6 +18,7 @@ import gradserve
 from gradserve_server.cli.child import ChildServer
 from tests.deploy.programs import DEPLOY, find
 from tests.support.networks import noise, series_model
+from tests.support.waiting import free_address, wait_until
 
 DASHBOARD = json.loads((DEPLOY / "grafana/dashboards/gradserve.json").read_text())
 PANELS = {
@@ -38,38 +38,32 @@ GPU_ONLY = "gradserve_gpu_memory_bytes"
 class Prometheus:
     def __init__(self, address, target):
         self.address, self.target = address, target
+        self.scraped = None
 
     def get(self, path, **parameters):
         url = f"http://{self.address}/api/v1/{path}?{urllib.parse.urlencode(parameters)}"
         with urllib.request.urlopen(url, timeout=10) as reply:
             return json.load(reply)["data"]
 
-    def values(self, query):
+    def values(self, query, moment=None):
         """An invalid query raises HTTPError."""
-        return [float(series["value"][1]) for series in self.get("query", query=query)["result"]]
+        return [float(one["value"][1]) for one in self.get("query", query=query, time=moment or self.scraped)["result"]]
 
     def wait_for(self, query, meanwhile=lambda: None):
-        deadline = time.monotonic() + 20
-        while time.monotonic() < deadline:
+        """Returns the first value that it finds."""
+
+        def look():
             meanwhile()
-            try:
-                if self.values(query):
-                    return
-            except urllib.error.URLError:  # It is still starting.
-                pass
-            time.sleep(0.1)
-        pytest.fail(f"Prometheus never found {query}")
+            with suppress(urllib.error.URLError):  # It is still starting.
+                return self.values(query, time.time())
 
-
-def free_addresses():
-    with socket.create_server(("127.0.0.1", 0)) as one, socket.create_server(("127.0.0.1", 0)) as other:
-        return [f"127.0.0.1:{free.getsockname()[1]}" for free in (one, other)]
+        return wait_until(look, pause=0.1)[0]
 
 
 @contextmanager
 def scraping(program, folder):
     """Runs with the shipped settings, but for the target and the pace."""
-    address, target = free_addresses()
+    address, target = free_address(), free_address()
     settings = yaml.safe_load((DEPLOY / "prometheus/prometheus.yaml").read_text())
     settings["global"] = {"scrape_interval": "250ms", "evaluation_interval": "250ms"}
     settings["rule_files"] = [str(DEPLOY / "prometheus" / name) for name in settings["rule_files"]]
@@ -106,7 +100,9 @@ def prometheus(tmp_path_factory):
         gradserve.Client(server.address) as client,
     ):
         # A rate needs the counters to move between scrapes.
-        prometheus.wait_for("changes(gradserve_maps_total[1m]) >= 4", lambda: send_traffic(client))
+        moving = "timestamp(gradserve_maps_total) and changes(gradserve_maps_total[1m]) >= 4"
+        # Queries ask about this moment, since a later scrape that times out would leave every series stale.
+        prometheus.scraped = prometheus.wait_for(moving, lambda: send_traffic(client))
         yield prometheus
 
 
@@ -147,5 +143,10 @@ def test_the_dashboard_shows_the_share_of_blank_maps(prometheus):
 
 def test_the_broken_version_raises_its_alert(prometheus):
     prometheus.wait_for('ALERTS{alertname="GradserveReloadFailed", model="tiny"}')
-    [group] = prometheus.get("rules")["groups"]
-    assert {rule["name"]: rule["health"] for rule in group["rules"]} == dict.fromkeys(ALERTS, "ok")
+
+    def health():
+        [group] = prometheus.get("rules")["groups"]
+        return {rule["name"]: rule["health"] for rule in group["rules"]}
+
+    wait_until(lambda: "unknown" not in health().values())
+    assert health() == dict.fromkeys(ALERTS, "ok")

@@ -15,6 +15,7 @@ from PIL import Image
 from gradserve_server import Explainer
 from gradserve_server.cli.child import ChildServer
 from tests.support import zoo
+from tests.support.commands import run_here
 from tests.support.eager import assert_close, gradcam, stretch
 from tests.support.networks import enliven, noise, series_model
 
@@ -37,6 +38,10 @@ def commands(page, *names):
 
 
 def run(*arguments):
+    if arguments[0] in ("check", "inspect"):  # A process would spend its time importing TensorFlow.
+        status, printed = run_here(*arguments)
+        assert not status, printed
+        return printed
     done = subprocess.run([sys.executable, "-m", "gradserve_server", *arguments], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
@@ -115,7 +120,7 @@ def test_the_examples_of_explain_and_check(address):
 
 def test_the_bench_examples(address):
     for command in commands("docs/bench.md", "bench"):
-        assert "p99" in run(*command, "--address", address, "--seconds", "0.2")
+        assert "p99" in run(*command, "--address", address, "--seconds", "1")
 
 
 def test_every_message_in_troubleshooting_is_in_the_source():

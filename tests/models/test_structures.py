@@ -11,7 +11,28 @@ from tests.support.eager import assert_close, by_method, gradcam, signed_map, st
 from tests.support.serving import serving
 
 NOT_FOR_XLA = ("any_height_and_width",)  # It has no shape to compile for.
-ENGINES = [None, *(pytest.param(name, marks=pytest.mark.sweep) for name in ("graph", "xla"))]
+# Each model runs on the engine that wins its race on a quiet machine, which is LiteRT unless it is named here.
+USUAL_ENGINES = {
+    "volume": "graph",
+    "mixed_precision": "xla",
+    "lstm_head": "xla",
+    "binary_segmentation_with_a_mask": "xla",
+    "video_through_a_backbone": "xla",
+    "video_layer_by_layer": "xla",
+    "spectrogram_transposed_inside": "xla",
+    "vision_transformer": "xla",
+    # LiteRT cannot run these, and the race must find that out.
+    "stacked_lstms": None,
+    "recurrent_branch_across_the_channels": None,
+    "bidirectional_gru_trunk": None,
+    "lstm_running_backwards": None,
+    "several_outputs": None,
+    # These have no shape to build an engine for.
+    "any_height_and_width": None,
+    "video_of_any_length": None,
+    "keras_2_video": None,
+}
+ENGINES = ["usual", *(pytest.param(name, marks=pytest.mark.sweep) for name in ("graph", "xla"))]
 
 
 @pytest.fixture(scope="module")
@@ -22,14 +43,16 @@ def built():
 @pytest.fixture(scope="module", params=ENGINES)
 def client(request, built, tmp_path_factory):
     folder, settings = tmp_path_factory.mktemp("zoo"), {}
+    usual = request.param == "usual"
     for name, case in zoo.CASES.items():
         source = f"{name}.keras" if isinstance(built[name], keras.Model) else f"{name}.h5"
         if case.saved:
             built[name].save(folder / source)
         # Batch sizes are left to the sweep, since each is one more compilation.
-        own = {"source": source if case.saved else f"tests.support.zoo:{name}", "deterministic": not request.param}
-        if request.param and name not in NOT_FOR_XLA:
-            own["engine"] = request.param
+        own = {"source": source if case.saved else f"tests.support.zoo:{name}", "deterministic": usual}
+        engine = USUAL_ENGINES.get(name, "litert") if usual else request.param
+        if engine and name not in NOT_FOR_XLA:
+            own["engine"] = engine
         if "layer" in case.options:
             own["layer"] = case.options["layer"]
         settings[name] = own | case.settings

@@ -4,6 +4,7 @@ import trustme
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import gradserve
+from gradserve import retries
 from gradserve_server import LoadError
 from gradserve_server.rpc.access import Access
 from tests.support.networks import noise
@@ -58,10 +59,11 @@ def test_tls_and_tokens(folder, files):
         assert "secre" not in server.log
 
 
-def test_mutual_tls(folder, files):
+def test_mutual_tls(folder, files, monkeypatch):
     with guarded(folder, files, tls_cert="cert", tls_key="key", tls_client_ca="ca") as server:
         with gradserve.Client(server.address, credentials=credentials()) as client:
             assert client.explain("m", SERIES).model == "m"
+        monkeypatch.setattr(retries, "_UNREACHABLE_SECONDS", 0.2)
         for signer in (None, trustme.CA()):
             with (
                 gradserve.Client(server.address, credentials=credentials(signer)) as client,

@@ -3,13 +3,10 @@
 import json
 import os
 import threading
-import time
 from pathlib import Path
 
 import grpc
-import keras
 import pytest
-import tensorflow as tf
 import tomli_w
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
@@ -17,37 +14,20 @@ import gradserve
 from gradserve.v1 import explain_pb2 as pb
 from gradserve.v1.explain_pb2_grpc import ExplainServiceStub
 from gradserve_server.cli.child import ChildServer
+from tests.support.gate import LEVEL, behind_a_gate
 from tests.support.networks import noise, series_model
 from tests.support.serving import metric, probe, request
 from tests.support.waiting import free_address, wait_until
 
 SERIES = noise(64, 3)
 SERVICE_CONFIG = Path(__file__).parents[2] / "deploy/service-config.json"
-HELD, BROKEN = SERIES + 1000, SERIES - 1000
+HELD, BROKEN = SERIES + 2 * LEVEL, SERIES - 2 * LEVEL
 
 
 def gated_model():
     """Waits for the file "loaded" to load, and for the file "open" to run HELD."""
-    folder = Path(os.environ["GATE_FOLDER"])
-
-    def gate(batch):
-        time.sleep(0.005)  # Too slow to be run on the event loop.
-        if batch.mean() > 500:
-            (folder / "held").touch()
-            wait_until((folder / "open").exists)
-        if batch.mean() < -500:
-            raise RuntimeError("private detail")
-        return batch
-
-    class Gate(keras.layers.Layer):
-        def call(self, inputs):
-            return tf.ensure_shape(tf.numpy_function(gate, [inputs], tf.float32), inputs.shape)
-
-        def compute_output_shape(self, shape):
-            return shape
-
-    wait_until((folder / "loaded").exists)
-    return keras.Sequential([keras.Input((64, 3)), Gate(), series_model()])
+    wait_until(Path(os.environ["GATE_FOLDER"], "loaded").exists)
+    return behind_a_gate(series_model())
 
 
 def test_from_loading_to_shutdown(tmp_path):
@@ -116,8 +96,11 @@ def check_overload_and_shutdown(server, stub, folder):
         yield pb.ExplainStreamRequest(request=request("m", HELD))
         finished.wait(60)
 
-    streams = [stub.ExplainStream(held_then_silence()) for _ in range(2)]
-    wait_until(lambda: metric(server, "gradserve_in_flight_requests") == 2 and (folder / "held").exists())
+    # One after the other, since a stream that finds half of the queue taken is not read.
+    streams = [stub.ExplainStream(held_then_silence())]
+    wait_until((folder / "held").exists)
+    streams.append(stub.ExplainStream(held_then_silence()))
+    wait_until(lambda: metric(server, "gradserve_in_flight_requests") == 2)
     unary = stub.Explain.future(request("m", SERIES))
     wait_until(lambda: metric(server, "gradserve_queue_depth") == 2)
     with pytest.raises(grpc.RpcError, match=r"limits.streams"):

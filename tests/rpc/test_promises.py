@@ -179,7 +179,8 @@ def test_1000_mixed_requests_compile_nothing(server):
         assert len(results) == len(batch)
     assert metric(server, "gradserve_compilations_total") == before > 0
 
-    assert server.client.explain("series", SERIES, layer="early").engine == "graph"
+    # No other test may ask this model for this layer, or it would be compiled already.
+    assert server.client.explain("single", SERIES[:, 0], layer="early").engine == "graph"
     assert metric(server, "gradserve_compilations_total") == before + 2  # Its trunk and its head.
 
 

@@ -11,7 +11,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 import gradserve
 from tests.support.eager import gradcam
 from tests.support.networks import enliven, noise, series_model
-from tests.support.serving import metric, serving
+from tests.support.serving import metric, samples, serving
 from tests.support.waiting import wait_until
 
 SERIES = noise(64, 3)
@@ -49,8 +49,11 @@ def test_versions_come_and_go_and_no_call_fails(tmp_path):
                 versions.add(result.model_version)
             return versions
 
+        def shown():
+            series = [one.labels for one in samples(server) if one.name == "gradserve_model_info" and one.value]
+            return sorted(int(labels["version"]) for labels in series if labels["model"] == "m")
+
         def serves(*versions):
-            shown = lambda: [v for v in expected if metric(server, "gradserve_model_info", model="m", version=str(v))]  # noqa: E731
             wait_until(lambda: shown() == list(versions))
             assert client.explain("m", SERIES).model_version == versions[-1]
 

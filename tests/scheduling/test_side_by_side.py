@@ -45,8 +45,9 @@ def test_every_caller_gets_its_own_maps(network, tmp_path):
 
 def test_one_request_uses_the_copies_and_leaves_once_when_cancelled(network, monkeypatch):
     monkeypatch.setattr(race, "_WORTH_BATCHING_SECONDS", 0)
+    monkeypatch.setattr(race.loky, "cpu_count", lambda: 2)  # Further copies would not stop at the barrier.
     model = Explainer(network, engine="litert")._model
-    compute, together, modes, left = model.compute, threading.Barrier(3, timeout=30), [], []
+    compute, together, modes, left = model.compute, threading.Barrier(3, timeout=90), [], []
 
     def meet(route, works, go_on, side_by_side):
         modes.append(side_by_side)

@@ -27,6 +27,7 @@ def serving(folder, models, *arguments, **tables):
     ):
         server.stub = ExplainServiceStub(server.channel)
         yield server
+        server.process.kill()  # An orderly stop lingers, and has tests of its own.
 
 
 def samples(server):

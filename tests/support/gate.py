@@ -1,0 +1,35 @@
+"""A model that a test can stop inside a server, through files in the folder that GATE_FOLDER names."""
+
+import os
+import time
+from pathlib import Path
+
+import keras
+import tensorflow as tf
+
+from tests.support.waiting import wait_until
+
+LEVEL = 500
+
+
+def behind_a_gate(model):
+    """A batch whose mean is above LEVEL makes the file "held" and waits for "open". One below -LEVEL raises."""
+    folder = Path(os.environ["GATE_FOLDER"])
+
+    def gate(batch):
+        time.sleep(0.005)  # Too slow to be run on the event loop.
+        if batch.mean() > LEVEL:
+            (folder / "held").touch()
+            wait_until((folder / "open").exists)
+        if batch.mean() < -LEVEL:
+            raise RuntimeError("private detail")
+        return batch
+
+    class Gate(keras.layers.Layer):
+        def call(self, inputs):
+            return tf.ensure_shape(tf.numpy_function(gate, [inputs], tf.float32), inputs.shape)
+
+        def compute_output_shape(self, shape):
+            return shape
+
+    return keras.Sequential([keras.Input(model.input_shape[1:]), Gate(), model])
