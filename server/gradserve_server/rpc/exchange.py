@@ -1,5 +1,6 @@
 """One request, from its bytes to its reply's bytes, counted exactly once."""
 
+import contextlib
 import functools
 import logging
 import random
@@ -60,15 +61,13 @@ class Exchange:
                     f"The message has {len(content)} bytes, past the limit of {limit} (limits.message_bytes). Split it."
                 )
             plan = batcher.plan(request.options.SerializeToString(), lambda: wire.read_options(request.options))
-            if self._streamed:
-                await batcher.wait_for_room()
-            else:
-                batcher.refuse_if_overloaded(plan, len(content), seconds_left)
-            self._batcher = batcher
-            batcher.series.in_flight.inc()
             if plan is None or _is_heavy_to_decode(request, len(content), batcher.model):
-                job = await batcher.off_loop(lambda: _read_job(batcher.model, plan, request), len(content))
+                # Its decoded size is unknown, so streams must not all find the same room.
+                async with batcher.stream_decoders if self._streamed else contextlib.nullcontext():
+                    await self._admit(batcher, plan, len(content), seconds_left)
+                    job = await batcher.off_loop(lambda: _read_job(batcher.model, plan, request), len(content))
             else:
+                await self._admit(batcher, plan, len(content), seconds_left)
                 job = _read_job(batcher.model, plan, request)
             if not self._streamed:  # Only now is its decoded size known.
                 batcher.refuse_if_overloaded(job.plan, job.held_bytes, None)
@@ -99,6 +98,14 @@ class Exchange:
         if self._ticket and self._batcher:
             self._batcher.cancel(self._ticket)
         self._count(code)
+
+    async def _admit(self, batcher: Batcher, plan: Plan | None, size: int, seconds_left: float | None) -> None:
+        if self._streamed:
+            await batcher.wait_for_room()
+        else:
+            batcher.refuse_if_overloaded(plan, size, seconds_left)
+        self._batcher = batcher
+        batcher.series.in_flight.inc()
 
     def _parse(self, content: bytes) -> pb.ExplainRequest:
         if self._streamed:

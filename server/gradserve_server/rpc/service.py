@@ -28,7 +28,7 @@ class Service:
     def __init__(self, registry: Registry, limits: Limits) -> None:
         self._registry, self._limits = registry, limits
         self._stream_readers: set[asyncio.Task[None]] = set()
-        self._unary_calls = 0
+        self._unary_calls: set[asyncio.Task[Any]] = set()
 
     def handlers(self) -> dict[str, "grpc.RpcMethodHandler[Any, Any]"]:
         """Calls parse for themselves: gRPC would end a stream at a message it cannot parse."""
@@ -52,15 +52,15 @@ class Service:
 
     async def _explain(self, content: bytes, context: Context) -> bytes:
         exchange = Exchange(self._registry, streamed=False)
-        self._unary_calls += 1
+        if call := asyncio.current_task():  # It ends only when the reply has been sent.
+            self._unary_calls.add(call)
+            call.add_done_callback(self._unary_calls.discard)
         try:
             await exchange.start(content, context.time_remaining())
             reply = await exchange.finish()
         except asyncio.CancelledError:
             exchange.abandon(_why_cancelled(context))
             raise
-        finally:
-            self._unary_calls -= 1
         if exchange.code != StatusCode.OK:
             # With `set_code`, an empty message would go out too, and gRPC never retries a call that got one.
             await context.abort(exchange.code, exchange.message)
@@ -103,7 +103,7 @@ class Service:
         try:
             await exchange.start(content)
         except asyncio.CancelledError:
-            exchange.abandon(StatusCode.CANCELLED)
+            exchange.abandon(StatusCode.UNAVAILABLE if self._registry.draining else _why_cancelled(context))
             raise
         del content
         await window.add(exchange)

@@ -38,6 +38,7 @@ class Batcher:
         # An ablation can take a hundred times as long as any other request, so those do not wait behind it.
         self._slow = Lane(model, f"gradserve-{model.name}-ablation", self._leave)
         self._helpers = ThreadPoolExecutor(loky.cpu_count(), f"gradserve-{model.name}-codec")
+        self.stream_decoders = asyncio.Semaphore(loky.cpu_count())
         self._with_helpers = 0
         self._bytes = 0
         self._plans: dict[bytes, Plan] = {}
@@ -114,6 +115,6 @@ class Batcher:
 
     def _wait(self, lane: Lane) -> float:
         """For those ahead, the one running, and the caller's own turn. With none ahead, any call may try."""
-        if not (ahead := len(lane.waiting) + self._with_helpers):
+        if not (ahead := len(lane.waiting) + (self._with_helpers if lane is self._usual else 0)):
             return -math.inf
         return (ahead + 2) * lane.pace.seconds + self._with_helpers * self._helper_pace.seconds

@@ -22,7 +22,8 @@ async def load(name: str, version: int, open_it: Callable[[], Model]) -> Model:
     fields = {"model": name, "version": version}
     log.info("Loading model %r, version %d.", name, version, extra=fields)
     try:
-        model = await asyncio.wait_for(in_background(open_it), _LOAD_SECONDS)
+        async with asyncio.timeout(_LOAD_SECONDS):  # `wait_for` can swallow a cancellation, and so a SIGTERM.
+            model = await in_background(open_it)
     except Exception as error:
         metrics.MODEL_LOADS.labels(name, "failed").inc()
         if isinstance(error, LoadError):
