@@ -12,6 +12,7 @@ from gradserve_server import Explainer
 from gradserve_server.engines import race
 from gradserve_server.models.jobs import Job
 from gradserve_server.models.plans import Plan
+from gradserve_server.scheduling import lane as lanes
 from gradserve_server.scheduling.lane import Lane
 from tests.support import zoo
 from tests.support.eager import assert_close, gradcam
@@ -71,3 +72,29 @@ def test_one_request_uses_the_copies_and_leaves_once_when_cancelled(network, mon
     monkeypatch.setattr(model, "compute", meet)
     asyncio.run(main())
     assert (modes[:2], modes[-1]) == ([True, True], False)
+
+
+def test_light_traffic_gets_all_of_the_cores_again_after_a_crowd(network, monkeypatch):
+    """As on eight cores, where the copies are so slow that even light traffic keeps one of them busy."""
+    model, modes, finish = Explainer(network, engine="graph", deterministic=True)._model, [], threading.Semaphore(0)
+    choice = race.Choice("graph", {}, {1: 1}, race.SideBySide(None, copies=8, worth_from=3))
+    monkeypatch.setattr(model, "choice_for", lambda *_: choice)
+    monkeypatch.setattr(
+        model, "compute", lambda *arguments: modes.append(arguments[-1]) or [finish.acquire(timeout=90)]
+    )
+    monkeypatch.setattr(race.loky, "cpu_count", lambda: 8)
+    monkeypatch.setattr(lanes, "_is_brief", lambda *_: False)
+
+    async def main():
+        lane, job = Lane(model, "test", lambda _: None), Job(Plan(model, Options()), [("", BATCH[0])])
+        running = {lane.submit(job).done for _ in range(3)}
+        finish.release(2)
+        while len(running) > 1:
+            _, running = await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
+        late = lane.submit(job).done
+        await asyncio.sleep(0)  # The lane sees it while a copy is still busy.
+        finish.release(2)
+        await asyncio.gather(*running, late)
+
+    asyncio.run(main())
+    assert modes == [True, True, True, False]

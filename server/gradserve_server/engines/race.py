@@ -203,8 +203,9 @@ def _add_batch_size(choice: Choice, program: Program, plain: PlainGraph, probe: 
 
 def _side_by_side(program: Program, plain: PlainGraph, probe: list[Array], seconds: float) -> SideBySide | None:
     """Each copy packs its own weights, so a large network gets none."""
-    copies = min(loky.cpu_count(), _COPIED_WEIGHT_COUNT // max(_weight_count(program), 1))
-    if copies < 2:
+    cores, most = loky.cpu_count(), _COPIED_WEIGHT_COUNT // max(_weight_count(program), 1)
+    threads = math.ceil(cores / max(most, 1))
+    if (copies := cores // threads) < 2:
         return None
     try:
         executable = litert.build(program, plain, probe, copies)

@@ -94,9 +94,11 @@ class Lane:
             route, (work,) = first.job.route_of(first.taken), first.job.works_from(first.taken, 1)
             choice = None if work.ask.method == ABLATION else self._model.choice_for(route, work.shapes)
             copies = choice.side_by_side if choice else None
+            # Once the crowd has gone the copies run dry, so that lone requests get all of the cores again.
+            is_crowded = bool(copies and self._has_at_hand(copies.worth_from - self._running))
             if not self._running:
-                self._side_by_side = bool(copies and self._has_at_hand(copies.worth_from))
-            elif not (self._side_by_side and copies and self._running < copies.copies):
+                self._side_by_side = is_crowded
+            elif not (self._side_by_side and is_crowded and copies and self._running < copies.copies):
                 return
             batch = self._take(route, max(choice.seconds) if choice else 1)
             self._running += 1
@@ -106,7 +108,8 @@ class Lane:
             self._threads.submit(self._compute_and_deliver, batch)
 
     def _has_at_hand(self, count: int) -> bool:
-        return sum(ticket.job.runs - ticket.taken for ticket in itertools.islice(self.waiting, count)) >= count
+        first = itertools.islice(self.waiting, max(count, 0))
+        return sum(ticket.job.runs - ticket.taken for ticket in first) >= count
 
     def _take(self, route: Route, room: int) -> _Batch:
         batch = _Batch(route, self._side_by_side)
