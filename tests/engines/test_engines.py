@@ -1,5 +1,6 @@
 """The race, the cache, the device and LiteRT's rewritten ops, through `Explainer`."""
 
+import errno
 import gc
 import os
 import re
@@ -90,6 +91,16 @@ def test_an_unwritable_cache_costs_only_time(monkeypatch, tmp_path, models, capl
     monkeypatch.setenv("GRADSERVE_CACHE", str(tmp_path / "file"))
     check(Explainer(models["series"], engine="litert", deterministic=True), models["series"], SERIES)
     assert "Cannot write to the engine cache" in caplog.text
+
+
+def test_a_full_disk_is_left_as_it_was_found(monkeypatch, tmp_path):
+    def no_room(content):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setenv("GRADSERVE_CACHE", str(tmp_path))
+    monkeypatch.setattr(cache, "_checksum", no_room)
+    cache.write(b"content", "key")
+    assert not any(cache.folder().iterdir())
 
 
 def test_engines_that_fail_or_disagree_are_dropped(monkeypatch, conversions, models):

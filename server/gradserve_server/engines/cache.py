@@ -37,15 +37,17 @@ def read(*key: object) -> bytes | None:
 
 
 def write(content: bytes, *key: object) -> None:
+    partial = folder() / f"{uuid.uuid4().hex}.entry"
     try:
         folder().mkdir(parents=True, exist_ok=True)
-        partial = folder() / f"{uuid.uuid4().hex}.entry"
         with partial.open("wb") as file:
             file.writelines([_checksum(content), content])
         partial.replace(_path(key))
         _drop_least_recently_used()
     except OSError as error:
         _warn_once(folder(), error.strerror)
+        with contextlib.suppress(OSError):
+            partial.unlink()
 
 
 def _checksum(content: bytes) -> bytes:

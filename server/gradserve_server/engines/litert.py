@@ -39,8 +39,8 @@ class Model:
 
     def __init__(self, content: bytes, threads: int, copies: int = 1) -> None:
         self._free: queue.SimpleQueue[Interpreter] = queue.SimpleQueue()
-        for _ in range(copies):
-            self._free.put(interpreter := _load(content, threads))
+        for interpreter in _load(content, threads, copies):
+            self._free.put(interpreter)
         self._inputs = [details["index"] for details in interpreter.get_input_details()]
         self._outputs = [details["index"] for details in interpreter.get_output_details()]
 
@@ -58,17 +58,21 @@ class Model:
         return self.run([*cut, questions], 0 if views else VIEWS)
 
 
-def _load(content: bytes, threads: int) -> Interpreter:
+def _load(content: bytes, threads: int, copies: int) -> list[Interpreter]:
     """XNNPACK copies the weights as it packs them. From a file, the originals can then leave memory."""
+
+    def allocated(**source: Any) -> Interpreter:
+        (interpreter := Interpreter(**source, num_threads=threads)).allocate_tensors()
+        return interpreter
+
     if len(content) > _WORTH_A_FILE_BYTES:
         with contextlib.suppress(OSError), tempfile.NamedTemporaryFile(dir=cache.folder(), suffix=".entry") as file:
             file.write(content)
             file.flush()
-            (interpreter := Interpreter(file.name, num_threads=threads)).allocate_tensors()
+            interpreters = [allocated(model_path=file.name) for _ in range(copies)]
             memory.release_mapped_pages(Path(file.name))
-            return interpreter
-    (interpreter := Interpreter(model_content=content, num_threads=threads)).allocate_tensors()
-    return interpreter
+            return interpreters
+    return [allocated(model_content=content) for _ in range(copies)]
 
 
 def build(program: Program, plain: PlainGraph, probe: list[Array], copies: int = 1) -> Executable:
@@ -78,26 +82,26 @@ def build(program: Program, plain: PlainGraph, probe: list[Array], copies: int =
         return _fastest(content, arguments) if copies == 1 else Model(content, loky.cpu_count() // copies, copies)
 
     halves, batch = program.halves, len(probe[0])
-    trunk = model(_converted(program, "trunk", lambda *inputs: halves.trunk(inputs), specs_of(probe)), probe)
+    content = _converted(program, program.trunk_key, lambda *inputs: halves.trunk(inputs), specs_of(probe))
+    trunk = model(content, probe)
     cut = trunk.run(probe)
     with contextlib.suppress(Unconvertible, RuntimeError, ValueError):
         signature = [*specs_of(cut), questions_spec(batch)]
-        content = _converted(program, "head", lambda *inputs: halves.head(inputs[:-1], inputs[-1]), signature)
+        content = _converted(program, program.key, lambda *inputs: halves.head(inputs[:-1], inputs[-1]), signature)
         head = model(content, [*cut, sample_questions(batch)])
         if heads_agree(head.head, plain.head, cut, batch):
             return Executable(trunk.run, head.head, may_wait=False)
     return Executable(trunk.run, plain.head)
 
 
-def _converted(program: Program, part: str, body: Callable[..., Any], signature: list[tf.TensorSpec]) -> bytes:
-    key = (program.key, part, signature)
-    if (content := cache.read(*key)) is None:
+def _converted(program: Program, key: str, body: Callable[..., Any], signature: list[tf.TensorSpec]) -> bytes:
+    if (content := cache.read(key, signature)) is None:
         function = tf.function(body, autograph=False).get_concrete_function(*signature)
         try:
             content = convert(flatten(function, program.device), signature)
         except Unconvertible as error:
             content = _REFUSED + str(error).encode()
-        cache.write(content, *key)
+        cache.write(content, key, signature)
     if content.startswith(_REFUSED):
         raise Unconvertible(content.removeprefix(_REFUSED).decode())
     metrics.COMPILATIONS.labels(program.model, "litert").inc()

@@ -50,6 +50,8 @@ class Program:
     model: str
     key: str
     """Differs between any two programs that could give different answers."""
+    trunk_key: str
+    """The same for each output that is explained at one layer."""
     structure: str
     """The same for programs that differ only in their weights."""
     device: str

@@ -31,6 +31,7 @@ def cut(model: str, analysis: Analysis, output: Output, layer: Layer, device: st
     return Program(
         model=model,
         key=repr((graph.digest, where)),
+        trunk_key=repr((graph.digest, graph.places(graph.inputs), graph.places(halves.cut))),
         structure=repr((graph.with_constants_as_weights.structure_digest, where)),
         device=device,
         inputs=[tf.TensorSpec([batch, *spec.shape[1:]], spec.dtype) for spec in analysis.traced.inputs.values()],
