@@ -85,11 +85,12 @@ class Scripted(rpc.ExplainServiceServicer):
 
 
 @contextlib.contextmanager
-def scripted(fault=lambda _: None, address="127.0.0.1:0", credentials=None):
+def scripted(fault=lambda _: None, address=None, credentials=None):
     server, script = grpc.server(ThreadPoolExecutor(8)), Scripted(fault)
     rpc.add_ExplainServiceServicer_to_server(script, server)
-    port = server.add_secure_port(address, credentials) if credentials else server.add_insecure_port(address)
-    script.address = f"127.0.0.1:{port}"
+    # Never a port that was used before: gRPC may remember, for all channels, that it refused a connection.
+    script.address = address or free_address()
+    server.add_secure_port(script.address, credentials) if credentials else server.add_insecure_port(script.address)
     server.start()
     try:
         yield script
