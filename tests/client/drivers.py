@@ -36,12 +36,18 @@ class Blocking:
 
 @contextmanager
 def async_client(*arguments, **keywords):
-    loop = asyncio.new_event_loop()
-    (thread := threading.Thread(target=loop.run_forever, daemon=True)).start()
+    loop, over = asyncio.new_event_loop(), asyncio.Event()
+
+    def turn():
+        """Ends as `asyncio.run` does. A loop that merely stopped would keep gRPC's last calls and their connections."""
+        with asyncio.Runner(loop_factory=lambda: loop) as runner:
+            runner.run(over.wait())
+
+    (thread := threading.Thread(target=turn, daemon=True)).start()
     client = Blocking(gradserve.AsyncClient(*arguments, **keywords), loop)
     try:
         yield client
     finally:
         client.close()
-        loop.call_soon_threadsafe(loop.stop)
+        loop.call_soon_threadsafe(over.set)
         thread.join()
