@@ -168,7 +168,7 @@ def test_neither_a_slow_source_nor_a_slow_caller_is_the_servers_silence(connect,
         dawdle()
         second = next(results)
         answered.set()
-        assert numbers([first, second, *results]) == [0, 1, 2]
+        assert numbers([first, second, *results]) == server.seen == [0, 1, 2]
 
 
 def test_an_address_where_nothing_listens_is_named(connect):
