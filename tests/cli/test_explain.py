@@ -2,7 +2,6 @@ import errno
 import functools
 import json
 import os
-import resource
 import subprocess
 import sys
 
@@ -138,7 +137,12 @@ def test_a_closed_pipe_ends_it_quietly(explain, tmp_path):
 
 def test_a_write_that_fails_leaves_no_half_result(explain, tmp_path):
     save(tmp_path / "x.npy", noise(64, 3))
-    run = explain("x.npy", preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000)), python=["-B"])
+    # Not `preexec_fn`: it forks, and gRPC's threads can abort the child.
+    limited = (
+        "import os, resource, sys; resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000)); "
+        "os.execv(sys.executable, [sys.executable, '-B', *sys.argv[1:]])"
+    )
+    run = explain("x.npy", python=["-c", limited])
     assert run.returncode == 1
     assert "Cannot write its result to 'explanations': File too large" in run.stderr
     assert not list((tmp_path / "explanations").iterdir())

@@ -326,6 +326,7 @@ from gradserve_server.engines import race
 from tests.engines.test_engines import SERIES, check, series_model, whole_function
 
 race.is_accelerator = lambda device: device == "CPU:1"
+race._MIN_BATCH_GAIN = 0
 explainer = Explainer(series_model(), device="CPU:1")
 assert (explainer.info.device, explainer.info.engine, explainer.info.batch_sizes) == ("CPU:1", "xla", (1, 8, 64))
 function = whole_function(explainer, SERIES)

@@ -153,6 +153,14 @@ def test_missing_and_foreign_files(saved, tmp_path):
     assert "It is a dict, not a Keras model" in refusal("builtins:dict")
 
 
+def test_an_archive_whose_weights_begin_at_a_power_of_two_is_no_hdf5_file(tmp_path):
+    (model := zoo.stack(zoo.IMAGE, zoo.conv("features"), *zoo.classify())).save(path := tmp_path / "m.keras")
+    model.name += "x" * (8192 - path.read_bytes().index(b"\x89HDF"))
+    model.save(path)
+    assert path.read_bytes().index(b"\x89HDF") == 8192
+    assert Explainer(path, engine="graph").info.default_layer == "features"
+
+
 def test_an_unknown_custom_layer_is_named(tmp_path):
     class Doubling(layers.Layer):
         def call(self, inputs):

@@ -15,7 +15,7 @@ class ChildServer:
     """Entering waits until it is ready. Leaving stops it."""
 
     def __init__(self, *arguments: str, environment: Mapping[str, str] | None = None) -> None:
-        self._log = tempfile.TemporaryFile("a+")  # noqa: SIM115
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
         free_ports = ["--listen", "127.0.0.1:0", "--metrics-listen", "127.0.0.1:0"]
         self.process = subprocess.Popen(
             [sys.executable, "-m", "gradserve_server", "serve", *free_ports, *arguments],
@@ -41,8 +41,9 @@ class ChildServer:
 
     @property
     def log(self) -> str:
-        self._log.seek(0)
-        return self._log.read()
+        # The child shares the file's position, so a seek would make it write over its own log.
+        number = self._log.fileno()
+        return os.pread(number, os.fstat(number).st_size, 0).decode(errors="replace")
 
     def stop(self) -> None:
         with self._log, self.process:

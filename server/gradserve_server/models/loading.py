@@ -137,11 +137,19 @@ class _Loader:
         return pkgutil.resolve_name(name)
 
 
+def _is_hdf5(path: Path) -> bool:
+    """HDF5 also looks for its signature at each power of two, where the weights in a .keras archive may begin."""
+    if not h5py.is_hdf5(path):
+        return False
+    with path.open("rb") as file:
+        return file.read(2) != b"PK"
+
+
 _LOCAL_FORMATS: list[tuple[Callable[[Path], bool], Callable[[_Loader, Path], Loaded]]] = [
     (lambda path: path.name == "saved_model.pb" or (path / "saved_model.pb").exists(), _Loader.saved_model),
     (lambda path: path.suffix.lower() == ".json" or (path / "model.json").exists(), _Loader.json_and_weights),
     (lambda path: (path / "config.json").exists(), _Loader.preset),
-    (h5py.is_hdf5, _Loader.hdf5),
+    (_is_hdf5, _Loader.hdf5),
     (zipfile.is_zipfile, _Loader.keras_archive),
 ]
 
