@@ -29,7 +29,7 @@ from gradserve_server.engines.program import (
 )
 from gradserve_server.flattening import flatten
 
-_WORTH_THREADS_SECONDS = 0.002
+_WORTH_THREADS_SECONDS, _WORTH_THREADS_BYTES = 0.002, 2**22
 _WORTH_A_FILE_BYTES = 2**22
 _REFUSED = b"refused:"
 
@@ -110,6 +110,9 @@ def _converted(program: Program, key: str, body: Callable[..., Any], signature: 
 
 def _fastest(content: bytes, arguments: list[Array]) -> Model:
     parallel = Model(content, loky.cpu_count())
+    # Timed alone, many weights would stay in the processor's cache. In service, each core fetches its share of them.
+    if len(content) > _WORTH_THREADS_BYTES:
+        return parallel
     if (seconds := best_seconds(lambda: parallel.run(arguments))) > _WORTH_THREADS_SECONDS:
         return parallel
     # In a server the other cores are busy with the transport, so threads must win clearly.

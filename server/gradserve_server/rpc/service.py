@@ -107,8 +107,6 @@ class Service:
             raise
         del content
         await window.add(exchange)
-        if len(window.exchanges) == 1:  # Its caller may be waiting, so it is computed before the next is asked for.
-            await asyncio.sleep(0)
         return True
 
     async def _list_models(self, content: bytes, context: Context) -> pb.ListModelsResponse:
