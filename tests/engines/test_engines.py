@@ -298,6 +298,13 @@ def test_heads_run_in_litert_where_they_can(head, kind):
         check(explainer, model, sample)
 
 
+def test_a_head_with_many_weights_is_not_converted(monkeypatch, conversions, models):
+    monkeypatch.setattr(litert, "_MOST_HEAD_WEIGHTS", 120 * 16 - 1)
+    explainer = Explainer(models["image"], engine="litert", deterministic=True)
+    assert (len(conversions), type(executable(explainer).head.__self__)) == (1, PlainGraph)
+    check(explainer, models["image"], noise(20, 28, 3))
+
+
 def whole_function(explainer, sample):
     (runner,) = explainer._model.runners.values()
     count = len(xla._compiled)

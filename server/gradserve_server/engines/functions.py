@@ -62,8 +62,9 @@ class PlainGraph:
         return self._ablated(question, *self._or_blanks(mask, vector), dropped, *cut)[0].numpy()
 
     @property
-    def has_trunk(self) -> bool:
-        return "_trunk" in vars(self)
+    def resident(self) -> list[tf.Tensor]:
+        """The weights that the parts traced so far read."""
+        return [one for part in vars(self).values() if isinstance(part, Function) for one in part.resident]
 
     def free_trunk(self) -> None:
         vars(self).pop("_trunk", None)

@@ -1,6 +1,7 @@
 """The LiteRT engine: the trunk, and the head too where that converts and agrees with TensorFlow's."""
 
 import contextlib
+import math
 import queue
 import tempfile
 from collections.abc import Callable, Sequence
@@ -26,11 +27,14 @@ from gradserve_server.engines.program import (
     questions_spec,
     sample_questions,
     specs_of,
+    weight_count,
 )
 from gradserve_server.flattening import flatten
 
 _WORTH_THREADS_SECONDS, _WORTH_THREADS_BYTES = 0.002, 2**22
 _WORTH_A_FILE_BYTES = 2**22
+# Converting a head takes twenty times its size in memory, and a large one runs almost as fast in TensorFlow.
+_MOST_HEAD_WEIGHTS = 2**25
 _REFUSED = b"refused:"
 
 
@@ -87,18 +91,25 @@ def build(program: Program, plain: PlainGraph, probe: list[Array], copies: int =
     cut = trunk.run(probe)
     with contextlib.suppress(Unconvertible, RuntimeError, ValueError):
         signature = [*specs_of(cut), questions_spec(batch)]
-        content = _converted(program, program.key, lambda *inputs: halves.head(inputs[:-1], inputs[-1]), signature)
+        content = _converted(
+            program, program.key, lambda *inputs: halves.head(inputs[:-1], inputs[-1]), signature, _MOST_HEAD_WEIGHTS
+        )
         head = model(content, [*cut, sample_questions(batch)])
         if heads_agree(head.head, plain.head, cut, batch):
             return Executable(trunk.run, head.head, may_wait=False)
     return Executable(trunk.run, plain.head)
 
 
-def _converted(program: Program, key: str, body: Callable[..., Any], signature: list[tf.TensorSpec]) -> bytes:
+def _converted(
+    program: Program, key: str, body: Callable[..., Any], signature: list[tf.TensorSpec], most_weights: float = math.inf
+) -> bytes:
     if (content := cache.read(key, signature)) is None:
         function = tf.function(body, autograph=False).get_concrete_function(*signature)
+        graph = flatten(function, program.device)
         try:
-            content = convert(flatten(function, program.device), signature)
+            if weight_count(graph.weights.values()) > most_weights:
+                raise Unconvertible("it has too many weights")
+            content = convert(graph, signature)
         except Unconvertible as error:
             content = _REFUSED + str(error).encode()
         cache.write(content, key, signature)

@@ -1,7 +1,8 @@
 """What an engine is given, and what it must offer."""
 
+import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -84,6 +85,10 @@ def questions_spec(batch: int | None) -> tf.TensorSpec:
 
 def specs_of(tensors: Sequence[Any]) -> list[tf.TensorSpec]:
     return [tf.TensorSpec(one.shape, one.dtype) for one in tensors]
+
+
+def weight_count(weights: Iterable[Any]) -> int:
+    return sum(math.prod(weight.shape) for weight in weights)
 
 
 def sample_questions(count: int, sign: float = 1) -> Array:

@@ -13,7 +13,14 @@ from gradserve.results import Array
 from gradserve_server.engines import cache, litert, xla
 from gradserve_server.engines.conversion import Unconvertible
 from gradserve_server.engines.functions import PlainGraph
-from gradserve_server.engines.program import Executable, Program, best_seconds, difference, sample_questions
+from gradserve_server.engines.program import (
+    Executable,
+    Program,
+    best_seconds,
+    difference,
+    sample_questions,
+    weight_count,
+)
 from gradserve_server.errors import LoadError, cause
 
 ENGINES: dict[str, Callable[[Program, PlainGraph, list[Array]], Executable]] = {
@@ -159,7 +166,7 @@ def _race(program: Program, plain: PlainGraph, probe: list[Array], engines: list
     """XLA wins by saving dispatches. So a large network that LiteRT leads on is spared its time and memory."""
     trials = _rematched(run_trials(program, plain, probe, [one for one in engines if one != "xla"]), probe)
     leader = min(trials, key=lambda trial: trial.seconds, default=None)
-    is_large = _weight_count(program) > _LARGE_WEIGHT_COUNT
+    is_large = weight_count(program.halves.weights) > _LARGE_WEIGHT_COUNT
     if "xla" not in engines or (is_large and leader and leader.engine == "litert" and leader.executable):
         return trials
     return _rematched(trials + run_trials(program, plain, probe, ["xla"]), probe)
@@ -203,7 +210,7 @@ def _add_batch_size(choice: Choice, program: Program, plain: PlainGraph, probe: 
 
 def _side_by_side(program: Program, plain: PlainGraph, probe: list[Array], seconds: float) -> SideBySide | None:
     """Each copy packs its own weights, so a large network gets none."""
-    cores, most = loky.cpu_count(), _COPIED_WEIGHT_COUNT // max(_weight_count(program), 1)
+    cores, most = loky.cpu_count(), _COPIED_WEIGHT_COUNT // max(weight_count(program.halves.weights), 1)
     threads = math.ceil(cores / max(most, 1))
     if (copies := cores // threads) < 2:
         return None
@@ -214,10 +221,6 @@ def _side_by_side(program: Program, plain: PlainGraph, probe: list[Array], secon
         return None
     worth_from = max(math.ceil(_seconds(executable, probe) / seconds), 2)
     return SideBySide(executable, copies, min(worth_from, copies))
-
-
-def _weight_count(program: Program) -> int:
-    return sum(math.prod(weight.shape) for weight in program.halves.weights)
 
 
 def _comparable(executable: Executable, probe: list[Array]) -> list[Array]:

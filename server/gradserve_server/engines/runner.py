@@ -94,11 +94,6 @@ class Runner:
             self.plain.free_trunk()
         _warm_methods(self.program.device)
 
-    @property
-    def needs_weights(self) -> bool:
-        """Whether TensorFlow runs the trunk for any request that the model takes."""
-        return self.plain.has_trunk or any(choice.engine != "litert" for choice in self.choices.values())
-
     def choice_for(self, shapes: SampleShapes) -> race.Choice:
         return self.choices.get(shapes, self._any_shape)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from gradserve import Error
 from gradserve_server import memory, runtime
 from gradserve_server.engines import cache
 from gradserve_server.engines.program import difference, sample_questions
+from gradserve_server.engines.runner import Runner
 from gradserve_server.errors import LoadError
 from gradserve_server.graph import Graph
 from gradserve_server.models import loading, presets
@@ -43,8 +45,8 @@ def open_model(
         if warm:
             model.warm()
             _check_trace(model, traced)
-        if warm and stored and not any(runner.needs_weights for runner in model.runners.values()):
-            _page_out(traced.graph)
+            if stored:
+                _page_out(traced.graph, model.runners.values())
         traced.eager.clear()
         del loaded
     except Error as error:
@@ -54,12 +56,15 @@ def open_model(
     return model
 
 
-def _page_out(graph: Graph) -> None:
+def _page_out(graph: Graph, runners: Collection[Runner]) -> None:
     """LiteRT has its own copy of the weights, so the graph's is needed only for a layer that was not listed."""
+    if {choice.engine for runner in runners for choice in runner.choices.values()} != {"litert"}:
+        return
+    in_use = {id(weight) for runner in runners for weight in runner.plain.resident}
     large = {
         name: weight
         for name, weight in graph.weights.items()
-        if not isinstance(weight, tf.Variable) and weight.dtype == tf.float32
+        if id(weight) not in in_use and not isinstance(weight, tf.Variable) and weight.dtype == tf.float32
         if weight.shape.num_elements() >= _WORTH_PAGING_VALUES
     }
     if large:
