@@ -4,9 +4,7 @@ import functools
 import time
 from collections.abc import Callable
 
-from prometheus_client import Counter, Gauge
-
-from gradserve_server.histograms import Buckets, Histogram
+from prometheus_client import Counter, Gauge, Histogram
 
 UNKNOWN_MODEL = "_unknown"  # No model can have this name.
 RPCS = ("Explain", "ExplainStream", "GetModel", "ListModels")
@@ -78,5 +76,5 @@ class ModelSeries:
 
 
 @functools.cache
-def _call_series(model: str, rpc: str, code: str) -> tuple[Counter, Buckets]:
+def _call_series(model: str, rpc: str, code: str) -> tuple[Counter, Histogram]:
     return REQUESTS.labels(model, rpc, code), REQUEST_DURATION.labels(model, rpc)
