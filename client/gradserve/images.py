@@ -5,6 +5,7 @@ import io
 import cv2
 import numpy as np
 from PIL import Image, ImageOps
+from PIL.TiffImagePlugin import BITSPERSAMPLE, TiffImageFile
 
 from gradserve.errors import InvalidArgument, ResourceExhausted
 from gradserve.results import Array
@@ -19,7 +20,10 @@ Image.init()
 
 
 def decode(content: bytes, channels: int, max_pixels: int) -> Array:
-    """Returns an upright (height, width, channels) array of values from 0 to 255. Alpha is dropped."""
+    """Returns an upright (height, width, channels) array of the file's own values, as uint8 or uint16.
+
+    Alpha is dropped.
+    """
     header = _read_header(content)
     width, height = header.size
     if width * height > max_pixels:
@@ -27,10 +31,10 @@ def decode(content: bytes, channels: int, max_pixels: int) -> Array:
             f"The image has {width} x {height} pixels, past the limit of {max_pixels} (limits.pixels). Scale it down."
         )
     if header.mode in ("F", "I"):
-        raise InvalidArgument("The image holds 32-bit values, whose range is unknown. Send it as a tensor.")
+        raise InvalidArgument("The image holds signed or 32-bit values, whose range is unknown. Send it as a tensor.")
     pixels: Array | None
     try:
-        if header.format == "TIFF" and header.has_transparency_data:  # OpenCV would darken it by its alpha.
+        if _is_8_bit_tiff(header) and header.has_transparency_data:  # OpenCV would darken it by its alpha.
             pixels = np.asarray(ImageOps.exif_transpose(header).convert("RGB" if channels == 3 else "L"))
         else:
             pixels = cv2.imdecode(np.frombuffer(content, np.uint8), _BY_CHANNELS[channels] | cv2.IMREAD_ANYDEPTH)
@@ -38,18 +42,28 @@ def decode(content: bytes, channels: int, max_pixels: int) -> Array:
         pixels = None
     if pixels is None or pixels.dtype not in (np.uint8, np.uint16):
         raise InvalidArgument(f"The image ({len(content)} bytes) is damaged or cut short.")
-    pixels = pixels.reshape(*pixels.shape[:2], channels)
-    return pixels * np.float32(255 / 65535) if pixels.dtype == np.uint16 else pixels
+    return pixels.reshape(*pixels.shape[:2], channels)
 
 
 def preview(content: bytes, side: int) -> tuple[Array, int]:
-    """As `decode`, but 8-bit BGR, and smaller by the factor returned where a JPEG has `side` pixels to spare."""
+    """As `decode`, but 8-bit BGR, and smaller by the factor returned where a JPEG has `side` pixels to spare.
+
+    A 16-bit file that uses under half of its range, as most scans do, has its largest value shown as white.
+    """
     header = _read_header(content)
     factor = next((one for one in _BY_REDUCTION if header.format == "JPEG" and max(header.size) >= one * side), 1)
     if factor > 1 and (pixels := cv2.imdecode(np.frombuffer(content, np.uint8), _BY_REDUCTION[factor])) is not None:
         return pixels, factor
     pixels = decode(content, 3, _MAX_PREVIEW_PIXELS)
-    return cv2.cvtColor(pixels if pixels.dtype == np.uint8 else cv2.convertScaleAbs(pixels), cv2.COLOR_RGB2BGR), 1
+    if pixels.dtype == np.uint16:
+        largest = int(pixels.max())
+        white = largest if 0 < largest < 2**15 else 2**16 - 1
+        pixels = cv2.convertScaleAbs(pixels, alpha=255 / white)
+    return cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR), 1
+
+
+def _is_8_bit_tiff(header: Image.Image) -> bool:
+    return isinstance(header, TiffImageFile) and 16 not in header.tag_v2.get(BITSPERSAMPLE, ())
 
 
 def _read_header(content: bytes) -> Image.Image:

@@ -47,6 +47,21 @@ class Preprocessing(_Table, frozen=True):
     scale: PerChannel = 1.0
     mean: PerChannel = 0.0
     std: PerChannel = 1.0
+    white_level: Annotated[StrictInt, Field(ge=1, le=65535)] | Literal["raw"] | None = None
+    """The value in a 16-bit image file that becomes 255, before the steps above. "raw" keeps the file's values."""
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """What goes into a model's fingerprint. A key newer than the first release counts only where it is set."""
+        return self.model_dump(exclude={"white_level"} if self.white_level is None else None)
+
+    @pydantic.field_validator("white_level", mode="wrap")
+    @classmethod
+    def _name_both_forms(cls, value: Any, check: pydantic.ValidatorFunctionWrapHandler) -> Any:
+        try:
+            return check(value)
+        except pydantic.ValidationError:
+            raise ValueError(f'takes "raw" or a whole number from 1 to 65535, but got {reprlib.repr(value)}.') from None
 
     @pydantic.model_validator(mode="before")
     @classmethod

@@ -4,6 +4,7 @@ import io
 import struct
 import zlib
 
+import cv2
 import keras
 import numpy as np
 import pytest
@@ -12,7 +13,11 @@ from keras import layers
 from PIL import Image, ImageOps
 
 import gradserve
+from gradserve import images
 from gradserve.v1 import explain_pb2 as pb
+from gradserve_server import Explainer
+from gradserve_server.errors import LoadError
+from gradserve_server.settings import Preprocessing
 from tests.support.eager import assert_close, stretch
 from tests.support.networks import enliven
 from tests.support.serving import serving
@@ -20,6 +25,7 @@ from tests.support.serving import serving
 ROWS, COLUMNS = np.mgrid[:24, :32]
 PHOTO = Image.fromarray(np.dstack([ROWS * 10, COLUMNS * 8, 250 - ROWS * 4 - COLUMNS * 4]).astype(np.uint8))
 PIXELS = np.asarray(PHOTO, np.float32)
+CT_SLICE = (ROWS * 90 + COLUMNS * 3 + 28).astype(np.uint16)  # Up to 2,191.
 
 
 def mirror(shape, *opening, **order):
@@ -27,6 +33,11 @@ def mirror(shape, *opening, **order):
     for layer in [*opening, layers.Conv2D(2, 3, **order), layers.GlobalAveragePooling2D(**order), layers.Dense(2)]:
         hidden = layer(hidden)
     return enliven(keras.Model(inputs, {"scores": hidden, "seen": layers.Identity()(inputs)}), None)
+
+
+def integer_mirror(dtype):
+    inputs = keras.Input((24, 32, 1), dtype=dtype)
+    return keras.Model(inputs, mirror((24, 32, 1))(keras.ops.cast(inputs, "float32")))
 
 
 def brightness(shape, *opening):
@@ -43,6 +54,10 @@ def server(tmp_path_factory):
     models = {
         "raw": (colour, {}),
         "grey": (mirror((24, 32, 1)), {}),
+        "ct": (mirror((24, 32, 1)), {"white_level": "raw", "mean": 1024}),
+        "ct_integers": (integer_mirror("int32"), {"white_level": "raw"}),
+        "12_bits": (colour, {"white_level": 4095}),
+        "16_bits": (colour, {"white_level": 65535}),
         "first": (mirror((3, 24, 32), data_format="channels_first"), scaled),
         "cropped": (mirror((12, 12, 3)), {"size": [12, 12], "crop": True, "interpolation": "bicubic"}),
         "own": (mirror((24, 32, 3), layers.Rescaling(1 / 255)), None),
@@ -97,6 +112,74 @@ def test_16_bits_keep_their_precision(server, kind):
     values = (ROWS * 2000 + COLUMNS * 17).astype(np.uint16)
     content = encoded(Image.fromarray(values), kind)
     np.testing.assert_allclose(seen(server, "raw", content), np.dstack([values / 257] * 3), atol=1e-3)
+
+
+@pytest.mark.parametrize("kind", ["PNG", "TIFF"])
+def test_the_white_level_says_which_range_the_model_takes(server, kind):
+    content, grey = encoded(Image.fromarray(CT_SLICE), kind), np.dstack([CT_SLICE] * 3).astype(float)
+    np.testing.assert_array_equal(seen(server, "ct", content), grey[..., :1] - 1024)
+    np.testing.assert_array_equal(seen(server, "ct_integers", content), grey[..., :1])
+    assert_close(seen(server, "12_bits", content), grey / 4095 * 255, 1e-6)
+    assert_close(seen(server, "16_bits", content), grey / 257, 1e-6)
+    from_file, from_array = (server.client.explain("ct", sample) for sample in (content, CT_SLICE))
+    np.testing.assert_array_equal(from_file.outputs["scores"], from_array.outputs["scores"])
+
+
+@pytest.mark.parametrize("suffix", [".png", ".tiff"])
+def test_16_bits_with_alpha_keep_their_values(server, suffix):
+    content = cv2.imencode(suffix, np.dstack([CT_SLICE] * 3 + [CT_SLICE * 20]))[1].tobytes()
+    np.testing.assert_array_equal(seen(server, "ct", content)[..., 0], CT_SLICE - 1024.0)
+
+
+def test_the_white_level_leaves_8_bit_files_alone(server):
+    np.testing.assert_array_equal(seen(server, "12_bits", encoded(PHOTO)), PIXELS)
+
+
+@pytest.mark.parametrize("kind", ["PNG", "TIFF"])
+@pytest.mark.parametrize(
+    ("model", "largest", "message"),
+    [
+        ("raw", 2191, "largest value is 2191 .* preprocessing.white_level"),
+        ("own", 4095, "largest value is 4095 .* preprocessing.white_level"),
+        ("12_bits", 4096, r"up to 4095 \(preprocessing.white_level\) but got 4096"),
+    ],
+)
+def test_16_bits_in_another_range_than_the_models_are_refused(server, kind, model, largest, message):
+    values = CT_SLICE.copy()
+    values[0, 0] = largest
+    with pytest.raises(gradserve.InvalidArgument, match=message):
+        server.client.explain(model, encoded(Image.fromarray(values), kind))
+
+
+@pytest.mark.parametrize(
+    ("white_level", "message"),
+    [("raw", "uint8 values, which cannot hold"), (0, "but got 0"), ("12bit", '"raw" or a whole number')],
+)
+def test_a_white_level_that_cannot_work_is_refused(white_level, message):
+    with pytest.raises(LoadError, match=message):
+        Explainer(integer_mirror("uint8"), preprocessing={"white_level": white_level})
+
+
+def test_the_white_level_is_in_the_fingerprint_only_where_it_is_set(server):
+    first_keys = [
+        "input",
+        "mode",
+        "size",
+        "crop",
+        "interpolation",
+        "antialias",
+        "channel_order",
+        "scale",
+        "mean",
+        "std",
+    ]
+    assert list(Preprocessing().identity) == first_keys
+    assert len({server.client.get_model(name).fingerprint for name in ("raw", "12_bits", "16_bits")}) == 3
+
+
+def test_a_dim_16_bit_file_is_drawn_from_black_to_white():
+    pixels, _ = images.preview(encoded(Image.fromarray(CT_SLICE)), 800)
+    np.testing.assert_allclose(pixels[..., 0], CT_SLICE / 2191 * 255, atol=0.51)
 
 
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF"])

@@ -59,3 +59,15 @@ def test_every_key_opens_with_its_value():
     opened = validate(Settings, stored).model_dump(mode="json", exclude_unset=True)
     stored["models"]["pets"]["preprocessing"][1] |= {"scale": 1 / 127.5, "mean": 1}
     assert opened == stored
+
+
+WHITE_LEVELS = """
+[models.scans]
+source = "scans.keras"
+preprocessing = [{ input = "ct", white_level = "raw" }, { input = "xray", white_level = 4095 }]
+"""
+
+
+def test_white_levels_open_with_their_values():
+    stored = tomllib.loads(WHITE_LEVELS)
+    assert validate(Settings, stored).model_dump(mode="json", exclude_unset=True) == stored

@@ -17,6 +17,7 @@ from gradserve_server.models.preprocessing import Preprocessor
 from gradserve_server.settings import Limits, Preprocessing
 
 _NO_CAST = contextlib.nullcontext()
+_LARGEST_12_BIT, _LARGEST_16_BIT = 2**12 - 1, 2**16 - 1
 
 
 class Prepared(NamedTuple):
@@ -68,6 +69,13 @@ class Input:
             raise LoadError(f"Input {self.name!r} takes whole numbers, which preprocessing cannot rescale.")
         if (settings.size or settings.crop) and not self.is_picture:
             raise LoadError(f"Input {self.name!r}, of shape {self.shape}, is not an image, so it has no size or crop.")
+        if settings.white_level and not self.is_picture:
+            raise LoadError(f"Input {self.name!r}, of shape {self.shape}, is not an image, so it has no white_level.")
+        if settings.white_level == "raw" and self.dtype.itemsize == 1:
+            raise LoadError(
+                f"Input {self.name!r} takes {self.dtype.name} values, which cannot hold a 16-bit image's raw values. "
+                "Set preprocessing.white_level to the value that should become 255."
+            )
         if settings.size and not fits(settings.size, self._picture_size):
             raise LoadError(f"preprocessing.size is {settings.size}, but the model takes {self._picture_size}.")
         if settings.crop and not (settings.size or all(self._picture_size)):
@@ -137,14 +145,40 @@ class Input:
         if preprocessed:
             raise InvalidArgument("An encoded image cannot be `preprocessed`. Send a tensor, or drop the option.")
         pixels = images.decode(content, self._channels or 1, self._limits.pixels)
+        if pixels.dtype == np.uint16:
+            pixels = self._from_16_bits(pixels, self._preprocessor.settings)
         height, width = (fixed or sent for fixed, sent in zip(self._picture_size, pixels.shape, strict=False))
         pixels, box = self._fit(self._preprocessor, pixels, self._preprocessor.settings.size or (height, width))
         array = self._finish(self._preprocessor, pixels)
         return Prepared(array, array.shape, box, encoded=True)
 
+    def _from_16_bits(self, pixels: Array, settings: Preprocessing) -> Array:
+        """Brings a 16-bit image into the range that the model takes. The file does not say which value is white."""
+        if settings.white_level == "raw":
+            return pixels.astype(np.float32)
+        largest = int(pixels.max())
+        if settings.white_level is None and largest <= _LARGEST_12_BIT:
+            raise InvalidArgument(
+                f"{self._subject} got a 16-bit image whose largest value is {largest} of {_LARGEST_16_BIT}, so it "
+                'would be almost black. Set preprocessing.white_level to "raw" if the model takes the values as they '
+                f"are, or to the value that should become 255, such as {_LARGEST_12_BIT} for 12-bit data."
+            )
+        white_level = settings.white_level or _LARGEST_16_BIT
+        if largest > white_level:
+            raise InvalidArgument(
+                f"{self._subject} takes 16-bit images with values up to {white_level} (preprocessing.white_level) "
+                f"but got {largest}. Clip the image, or raise the setting."
+            )
+        return pixels * np.float32(255 / white_level)
+
     def _fit(self, preprocessor: Preprocessor, pixels: Array, size: tuple[int, int]) -> tuple[Array, Box]:
         pixels, box = preprocessor.fit(pixels, size)
-        return pixels if self.dtype.kind == "f" else np.clip(np.rint(pixels), 0, 255), box
+        if self.dtype.kind == "f":
+            return pixels, box
+        if preprocessor.settings.white_level == "raw":
+            lowest = 0 if self.dtype.kind == "u" else None  # Bicubic resizing overshoots.
+            return np.clip(np.rint(pixels), lowest, None), box
+        return np.clip(np.rint(pixels), 0, 255), box
 
     def _finish(self, preprocessor: Preprocessor, pixels: Array) -> Array:
         with np.errstate(over="ignore", invalid="ignore"):

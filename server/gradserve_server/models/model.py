@@ -49,7 +49,7 @@ class Model:
         described = [
             (one.scoring, one.labels, one.default_layer.name, one.default_target) for one in self.outputs.values()
         ]
-        identity = (traced.graph.digest, described, [one.model_dump() for one in settings.preprocessing])
+        identity = (traced.graph.digest, described, [table.identity for table in settings.preprocessing])
         self.fingerprint = hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
 
     def warm(self) -> None:
@@ -191,7 +191,9 @@ class Model:
                 raise LoadError(f"It has no output {name!r}. {suggest(name, names)}")
         outputs: dict[str, Output] = {}
         for name in sorted(names, key=lambda name: name != settings.output):
-            own = settings.outputs.get(name) or (OutputSettings() if outputs else settings)
+            own = settings.outputs.get(name, OutputSettings())
+            if not outputs:  # The top-level keys describe the default output, unless its own table sets them.
+                own = settings.model_copy(update=own.model_dump(exclude_unset=True))
             if output := read_output(self.name, self.analysis, name, own, folder):
                 outputs[name] = output
             elif name == settings.output or name in settings.outputs:
