@@ -47,6 +47,7 @@ class Model:
             self._free.put(interpreter)
         self._inputs = [details["index"] for details in interpreter.get_input_details()]
         self._outputs = [details["index"] for details in interpreter.get_output_details()]
+        self._reported: dict[Interpreter, str] = {}
 
     def run(self, arguments: Sequence[Array], skipped_outputs: int = 0) -> list[Array]:
         interpreter = self._free.get()
@@ -55,6 +56,11 @@ class Model:
                 interpreter.set_tensor(index, argument)
             interpreter.invoke()
             return [interpreter.get_tensor(index) for index in self._outputs[: -skipped_outputs or None]]
+        except RuntimeError as error:
+            # An interpreter's message starts with all of its earlier failures, which were other callers'.
+            earlier = self._reported.get(interpreter, "")
+            self._reported[interpreter] = str(error)
+            raise RuntimeError(str(error).removeprefix(earlier) or str(error)) from None
         finally:
             self._free.put(interpreter)
 

@@ -26,13 +26,13 @@ class Halves(Protocol):
     """A model cut at one layer, as functions that add ops to whatever is being traced."""
 
     def trunk(self, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        """From the inputs to the cut."""
+        """From the inputs to the cut. If the model has guarded lookups, their stray ids come last."""
 
     def head(
         self, cut: Cut, questions: tf.Tensor, mask: tf.Tensor | None = None, vector: tf.Tensor | None = None
     ) -> list[tf.Tensor]:
-        """The answers, which are Grad-CAM's maps, (target, score), the ranking and every output. Then the views,
-        which are the activations and their gradients as (batch, position, channel)."""
+        """The answers, which are Grad-CAM's maps, (target, score, stray ids...), the ranking and every output. Then
+        the views, which are the activations and their gradients as (batch, position, channel)."""
 
     def ablated(
         self, cut: Cut, question: tf.Tensor, mask: tf.Tensor, vector: tf.Tensor, dropped: tf.Tensor

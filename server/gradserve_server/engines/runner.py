@@ -65,6 +65,8 @@ class Answer(NamedTuple):
     maps: list[RawMap]
     ranking: Array
     outputs: list[Array]
+    stray_ids: Sequence[float] = ()
+    """For each guarded lookup, an id that was out of range somewhere in the batch, or else 0."""
 
 
 class Runner:
@@ -162,8 +164,13 @@ def _answers(results: list[Array], count: int) -> list[Answer]:
     maps, summaries, rankings, *outputs = results
     peaks = maps.reshape(len(maps), -1).max(axis=1, initial=-np.inf).tolist()
     return [
-        Answer([RawMap(maps[row], int(target), score, peaks[row])], rankings[row], [output[row] for output in outputs])
-        for row, (target, score) in enumerate(summaries[:count].tolist())
+        Answer(
+            [RawMap(maps[row], int(target), score, peaks[row])],
+            rankings[row],
+            [output[row] for output in outputs],
+            stray_ids,
+        )
+        for row, (target, score, *stray_ids) in enumerate(summaries[:count].tolist())
     ]
 
 

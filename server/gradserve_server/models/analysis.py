@@ -10,8 +10,10 @@ from gradserve.results import Array
 from gradserve_server.errors import LoadError
 from gradserve_server.graph import Graph, producer
 from gradserve_server.models.axes import follow_axes
-from gradserve_server.models.layers import PASSIVE_OPS, RESHAPING_OPS, Layers
+from gradserve_server.models.layers import PASSIVE_OPS, Layers
 from gradserve_server.models.layouts import Layout
+from gradserve_server.models.legal_ids import LegalIds
+from gradserve_server.models.lookups import Lookup, find_lookups, layer_of
 from gradserve_server.models.probing import Observation, observe
 from gradserve_server.models.tracing import Traced
 from gradserve_server.ops import Node
@@ -24,7 +26,9 @@ class InputFacts:
     rescales_pixels: bool
     """Whether the model's first ops bring values of 0 to 255 into a network's usual range."""
     vocabulary: int | None
-    """The number of rows of the embedding that its values index, if they do."""
+    """The number of rows of the embedding that all of its values index, if they do. They are checked on arrival."""
+    holds_ids: bool
+    """Whether any of its values become ids, directly or not."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,10 @@ class Analysis:
     layouts: dict[str, Layout]
     layers: Layers
     facts: list[InputFacts]
+    lookups: list[Lookup]
+    guarded_lookups: list[Lookup]
+    """Those whose ids are sliced or computed from the inputs, and so are checked as the model runs."""
+    legal_ids: LegalIds
 
     @property
     def sample_shapes(self) -> list[tuple[int, ...]]:
@@ -51,22 +59,32 @@ class Analysis:
                 arrays.append(noise.astype(spec.dtype.as_numpy_dtype))
             else:
                 arrays.append(random.standard_normal((count, *shape)).astype(spec.dtype.as_numpy_dtype))
-        return arrays
+        return self.legal_ids.fill_in(arrays, random)
 
 
 def analyse(traced: Traced, sample_shapes: Sequence[tuple[int, ...]] | None) -> Analysis:
     graph = traced.graph
     for node in graph.nodes.values():
         if "Random" in node.op or node.op in ("Multinomial", "TruncatedNormal"):
-            layer = "/".join(call.name for call in traced.calls[node.name]) or node.name
+            layer = layer_of(traced, node.name)
             raise LoadError(
                 f"Its layer {layer!r} draws random numbers even when not training, so no map would be repeatable. "
                 "Call that layer without `training=True`."
             )
     seen = observe(traced, sample_shapes)
     layouts = follow_axes(graph, seen)
-    facts = [InputFacts(_rescales_pixels(graph, seen, one), _vocabulary(graph, one)) for one in graph.inputs]
-    return Analysis(traced, seen, layouts, Layers(traced, seen, layouts), facts)
+    lookups = find_lookups(traced)
+    facts = [
+        InputFacts(
+            rescales_pixels=_rescales_pixels(graph, seen, tensor),
+            vocabulary=min((lookup.rows for lookup in lookups if lookup.ids == tensor), default=None),
+            holds_ids=any(place in lookup.inputs and not lookup.is_learned for lookup in lookups),
+        )
+        for place, tensor in enumerate(graph.inputs)
+    ]
+    guarded = [lookup for lookup in lookups if lookup.ids not in graph.inputs]
+    layers = Layers(traced, seen, layouts)
+    return Analysis(traced, seen, layouts, layers, facts, lookups, guarded, LegalIds(traced, guarded))
 
 
 def looks_like_pixel_scaling(black: Array, white: Array) -> bool:
@@ -100,16 +118,3 @@ def _rescales_pixels(graph: Graph, seen: Observation, tensor: str) -> bool:
 
 def _reads(graph: Graph, node: Node, names: set[str]) -> bool:
     return node.name in graph.data_nodes and any(producer(one) in names for one in node.input)
-
-
-def _vocabulary(graph: Graph, tensor: str) -> int | None:
-    """XLA clamps an index that is out of range and Keras wraps a negative one, so they are checked beforehand."""
-    carriers = graph.descendants([tensor], lambda node: node.op in RESHAPING_OPS | {"SelectV2"}) | {producer(tensor)}
-    sizes = []
-    for node in graph.nodes.values():
-        if node.op in ("GatherV2", "ResourceGather") and producer(node.input[1]) in carriers:
-            tables = [graph.weights[name] for name in graph.ancestors(node.input[:1]) if name in graph.weights]
-            sizes += (
-                [tables[0].shape[0]] if len(tables) == 1 and producer(node.input[0]) not in graph.data_nodes else []
-            )
-    return min(sizes, default=None)

@@ -17,6 +17,7 @@ from gradserve_server.flattening import CUSTOM_GRADIENT
 from gradserve_server.graph import Graph, producer
 from gradserve_server.models.analysis import Analysis
 from gradserve_server.models.layers import Layer
+from gradserve_server.models.lookups import replay_guarded
 from gradserve_server.models.outputs import Output
 from gradserve_server.ops import Node, shape_of
 
@@ -51,6 +52,7 @@ class _Halves:
         assert layer.grid
         self._graph = graph = analysis.traced.graph
         self._output, self._layer, self._grid = output, layer, layer.grid
+        self._lookups = analysis.guarded_lookups
         self._refusal = f"Layer {layer.name!r} of model {model!r} cannot be explained"
         downstream = graph.descendants(layer.tensors)
         for name in downstream & graph.ancestors([output.tensor]):
@@ -68,13 +70,14 @@ class _Halves:
         return other
 
     def trunk(self, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        return self._graph.replay(dict(zip(self._graph.inputs, inputs, strict=True)), self.cut)
+        return replay_guarded(self._graph, self._lookups, inputs, self.cut)
 
     def head(
         self, cut: Cut, questions: tf.Tensor, mask: tf.Tensor | None = None, vector: tf.Tensor | None = None
     ) -> list[tf.Tensor]:
         asked, batch = Question(*tf.unstack(questions, axis=1)), shape_of(questions)[0]
-        cut = [tf.identity(tensor) for tensor in cut]
+        stray_ids = tf.unstack(cut[-1], len(self._lookups)) if self._lookups else []
+        cut = [tf.identity(tensor) for tensor in cut[: len(self.cut)]]
         outputs, logits, explained = self._predict(cut, batch)
         chosen = self._select(logits, explained, asked, mask, vector)
         seeds = [chosen.seed * tf.reshape(weight, [-1, 1, 1]) for weight in (asked.logit_weight, asked.output_weight)]
@@ -89,12 +92,14 @@ class _Halves:
         views = [self._grid.view(tensors, batch) for tensors in (activations, gradients)]
         flat = [tf.reshape(view, [batch, -1, self._grid.channels]) for view in views]
         maps = tf.reshape(rectify(gradcam(*flat), tf.reshape(asked.normalize, [-1, 1])), shape_of(views[0])[:-1])
-        return [maps, tf.stack([chosen.target, chosen.score], axis=1), chosen.ranking, *outputs, *flat]
+        summary = [chosen.target, chosen.score, *(tf.fill([batch], stray) for stray in stray_ids)]
+        return [maps, tf.stack(summary, axis=1), chosen.ranking, *outputs, *flat]
 
     def ablated(
         self, cut: Cut, question: tf.Tensor, mask: tf.Tensor, vector: tf.Tensor, dropped: tf.Tensor
     ) -> tf.Tensor:
         asked, rows = Question(*tf.unstack(question, axis=1)), tf.shape(dropped)[0]
+        cut = cut[: len(self.cut)]
         chosen = self._select(*self._predict(cut, 1)[1:], asked, mask, vector)
         repeated = [_repeated(tensor, rows) for tensor in cut]
         activations, others = repeated[: len(self._layer.tensors)], repeated[len(self._layer.tensors) :]

@@ -18,6 +18,7 @@ from gradserve_server.models.cutting import cut
 from gradserve_server.models.inputs import Input
 from gradserve_server.models.layers import Layer
 from gradserve_server.models.outputs import Output, read_output
+from gradserve_server.models.overflow import OverflowCheck, magnitude
 from gradserve_server.models.tracing import Traced
 from gradserve_server.settings import Limits, ModelSettings, OutputSettings, Preprocessing
 
@@ -44,6 +45,7 @@ class Model:
             self._input_for(preprocessing).declare(preprocessing)
         self.output_bytes = sum(4 * math.prod(self.analysis.seen.shapes[one][1:]) for one in traced.graph.outputs)
         self.runners = {route: self._new_runner(route) for route in self._listed_routes()}
+        self._overflow = OverflowCheck(self.analysis, device)
         self._unlisted = functools.lru_cache(_UNLISTED_LAYERS_KEPT)(self._new_runner)
 
         described = [
@@ -81,6 +83,10 @@ class Model:
         """The engine that was warmed for such samples. Without one, they run singly on the plain graph."""
         runner = self.runners.get(route)
         return runner.choices.get(shapes) if runner else None
+
+    def may_overflow(self, work: Work) -> bool:
+        """Whether a sample's values are so large that it needs a second, slower run to look for an overflow."""
+        return magnitude(work.inputs) > self._overflow.limit
 
     def compute(
         self, route: Route, works: Sequence[Work], go_on: GoOn = lambda: None, side_by_side: bool = False
@@ -131,15 +137,18 @@ class Model:
     def _run(
         self, runner: Runner, works: Sequence[Work], go_on: GoOn, side_by_side: bool = False
     ) -> list[Answer | Exception]:
+        """Runs samples together. If any of them spoils the batch, each runs again alone."""
         try:
             answers = runner.run(works, go_on, side_by_side)
-        except tf.errors.OpError as error:
-            if len(works) > 1:
-                return [self._run(runner, [work], go_on)[0] for work in works]
-            return [self._blame(error, works[0])]
-        return [self._checked(answer) for answer in answers]
+            if len(works) == 1 or not any(any(answer.stray_ids) for answer in answers):
+                return [self._checked(answer, work) for answer, work in zip(answers, works, strict=True)]
+        except Exception as error:  # Each engine has its own ways to fail.
+            go_on()
+            if len(works) == 1:
+                return [self._blame(error, works[0])]
+        return [self._run(runner, [work], go_on)[0] for work in works]
 
-    def _blame(self, error: tf.errors.OpError, work: Work) -> Exception:
+    def _blame(self, error: Exception, work: Work) -> Exception:
         """Only a size that could not be checked beforehand makes a failure the caller's."""
         message = f"Model {self.name!r} cannot run on a sample of shape {' and '.join(map(str, work.shapes))}"
         message += "" if work.ask.mask is None else f" with a mask of shape {work.ask.mask.shape}"
@@ -153,8 +162,18 @@ class Model:
             else error
         )
 
-    def _checked(self, answer: Answer) -> Answer | Exception:
-        finite = all(math.isfinite(one.score + one.peak) for one in answer.maps)
+    def _checked(self, answer: Answer, work: Work) -> Answer | Exception:
+        """Returns the answer, or the reason why it cannot be trusted."""
+        for lookup, stray in zip(self.analysis.guarded_lookups, answer.stray_ids, strict=True):
+            if stray:
+                return InvalidArgument(f"Model {self.name!r} {lookup.describe_stray(stray)}")
+        layer = self._overflow.overflowing_layer(work.inputs) if self.may_overflow(work) else None
+        if layer is not None:
+            return InvalidArgument(
+                f"Model {self.name!r} computes NaN, infinity or nearly that in layer {layer!r} from this sample, "
+                f"whose values reach {magnitude(work.inputs):.3g} in size. Check its scale, and look for fill values."
+            )
+        finite = all(math.isfinite(raw.score + raw.peak) for raw in answer.maps)
         if finite and not math.isnan(answer.ranking[answer.ranking.argmax()]):  # NaN wins an argmax.
             return answer
         return InvalidArgument(

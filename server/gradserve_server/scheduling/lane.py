@@ -102,7 +102,7 @@ class Lane:
                 return
             batch = self._take(route, max(choice.seconds) if choice else 1)
             self._running += 1
-            if choice and _is_brief(choice, batch.works):
+            if choice and _is_brief(choice, batch.works) and not any(map(self._model.may_overflow, batch.works)):
                 self._deliver(batch, *self._compute(batch))
                 return
             self._threads.submit(self._compute_and_deliver, batch)
