@@ -14,12 +14,13 @@ def pytest_collection():
     """Runs before any test file is imported, and not in the process that only hands out tests."""
     gc.disable()  # Until the libraries are imported.
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    # oneDNN can crash under an eager tape. Servers get the setting back, so that they run as users' do.
-    os.environ["TF_ENABLE_ONEDNN_OPTS"] = "0"
-    import tensorflow as tf
+    # oneDNN can crash under an eager tape, so it is off in this process. TensorFlow reads the setting once.
+    # Servers that tests start get whatever the suite was started with.
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TF_ENABLE_ONEDNN_OPTS", "0")
+        import tensorflow as tf
 
-    tf.matmul([[1.0]], [[1.0]])
-    del os.environ["TF_ENABLE_ONEDNN_OPTS"]
+        tf.matmul([[1.0]], [[1.0]])
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -127,18 +127,11 @@ def test_a_conversion_that_dies_costs_that_engine_and_only_this_once(monkeypatch
     assert conversions
 
 
-def test_xla_leaves_the_head_to_tensorflow_where_it_would_break_pooling_ties_otherwise():
-    def gradient(flat):
-        with tf.GradientTape() as tape:
-            tape.watch(flat)
-            pooled = tf.nn.max_pool3d(flat, 2, 2, "VALID")
-        return tf.reduce_sum(tape.gradient(pooled, flat))
-
-    flat = tf.zeros((1, 2, 2, 2, 1))
-    assert gradient(flat) != tf.function(gradient, jit_compile=True)(flat)
-    explainer = Explainer(model := zoo.volume(), engine="xla", deterministic=True)
+def test_xla_leaves_the_head_to_tensorflow_where_the_two_disagree(monkeypatch, models):
+    monkeypatch.setattr(xla, "heads_agree", lambda *_: False)
+    explainer = Explainer(models["series"], engine="xla", deterministic=True)
     assert executable(explainer).fused is None
-    check(explainer, model, zoo.CASES["volume"].sample)
+    check(explainer, models["series"], SERIES)
 
 
 def engine_of(executable):

@@ -2,9 +2,11 @@
 
 from contextlib import contextmanager
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.ops import gen_nn_ops
 
 
 def find(model, name):
@@ -36,6 +38,20 @@ def batch_of_one(sample):
     return tf.nest.map_structure(lambda array: tf.constant(np.asarray(array)[None]), sample)
 
 
+def to_first_maximum(volumes, pooled, gradient, ksize, strides, padding, data_format):
+    """3-D max pooling's gradient, window by window. TensorFlow's own CPU kernel gives it to every tied value."""
+    volumes, gradient = np.asarray(volumes), np.asarray(gradient)
+    overhang = (np.array(gradient.shape) - 1) * strides + ksize - volumes.shape
+    margin = np.maximum(overhang, 0) // 2 if padding == b"SAME" else 0
+    result = np.zeros_like(volumes)
+    for place in np.ndindex(gradient.shape):
+        start = np.multiply(place, strides) - margin
+        window = tuple(map(slice, np.maximum(start, 0), start + ksize))
+        first = np.unravel_index(volumes[window].argmax(), volumes[window].shape)
+        result[window][first] += gradient[place]
+    return tf.constant(result)
+
+
 def gradcam(model, sample, layer, *, final=None, target=None, score=None, view=None, pick=None, sign=1):
     """Returns the signed map, the rectified one, the normalised one, the target and the model's output.
 
@@ -62,7 +78,8 @@ def gradcam(model, sample, layer, *, final=None, target=None, score=None, view=N
             logits = tf.reshape(logits, [-1])
             target = int(np.argmax(logits)) if target is None else target
         value = sign * (score(logits) if score else logits[target])
-    gradients, seed = tape.gradient(value, [seen, last], unconnected_gradients="zero")
+    with mock.patch.object(gen_nn_ops, "max_pool3d_grad", to_first_maximum):
+        gradients, seed = tape.gradient(value, [seen, last], unconnected_gradients="zero")
     view = view or (lambda calls: calls[0][0])
     activations, gradients = (view([np.asarray(one, np.float64) for one in part]) for part in (seen, gradients))
     signed = activations @ gradients.reshape(-1, gradients.shape[-1]).mean(axis=0)

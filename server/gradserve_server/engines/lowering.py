@@ -8,7 +8,7 @@ import tensorflow as tf
 from gradserve_server.engines.subsampling import skipping_unread_pixels
 from gradserve_server.engines.winograd import winograd
 from gradserve_server.graph import Builder, Graph
-from gradserve_server.ops import Node, copy_op
+from gradserve_server.ops import Node, copy_op, portable_max_pool
 
 
 def lowering(graph: Graph) -> Builder:
@@ -94,6 +94,7 @@ def _padded(tensor: tf.Tensor, shape: Sequence[int]) -> tf.Tensor:
 _REPLACEMENTS: dict[str, Callable[[Node, list[tf.Tensor]], tf.Tensor | None]] = {
     "AvgPoolGrad": _average_pool_gradient,
     "Conv2D": winograd,
+    "MaxPool3D": lambda node, operands: portable_max_pool(node, operands[0]),
     "MaxPoolGrad": _max_pool_gradient,
     "Relu6Grad": _relu6_gradient,
     "ReluGrad": _relu_gradient,

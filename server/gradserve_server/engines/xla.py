@@ -53,8 +53,7 @@ def build(program: Program, plain: PlainGraph, probe: list[Array]) -> Executable
     def fused(inputs: list[Array], questions: Array) -> list[Array]:
         return [tensor.numpy() for tensor in run_whole(*inputs, questions)]
 
-    # Some heads do not compile, and XLA breaks ties in 3-D max pooling otherwise than TensorFlow's CPU kernel.
-    with contextlib.suppress(tf.errors.OpError):
+    with contextlib.suppress(tf.errors.OpError):  # Some heads do not compile.
         run_head = function(program, _head, [*specs_of(cut), questions])
         if heads_agree(head, plain.head, cut, len(probe[0])):
             run_whole = function(program, whole, [*inputs, questions])
