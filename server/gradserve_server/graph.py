@@ -4,16 +4,16 @@ import copy
 import hashlib
 import itertools
 import weakref
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 from tensorflow.python.eager import context
 
-from gradserve_server.ops import Node, copy_op
+from gradserve_server import tables
+from gradserve_server.ops import Node, copy_op, with_portable_gradient
 
 Library = dict[str, Any]
 """FunctionDefs by name: the bodies of loops and conditionals."""
@@ -31,11 +31,15 @@ def producer(tensor: str) -> str:
 def functions_called(nodes: Iterable[Node], library: Library) -> Library:
     called: Library = {}
     for node in nodes:
-        for _, value in sorted(node.attr.items()):
-            for name in (value.func.name, *(function.name for function in value.list.func)):
-                if name in library and name not in called:
-                    called |= {name: library[name]} | functions_called(library[name].node_def, library)
+        for name in _function_names(node):
+            if name in library and name not in called:
+                called |= {name: library[name]} | functions_called(library[name].node_def, library)
     return called
+
+
+def _function_names(node: Node) -> list[str]:
+    functions = [function for _, value in sorted(node.attr.items()) for function in (value.func, *value.list.func)]
+    return [function.name for function in functions if function.name]
 
 
 def attributes(nodes: Iterable[Node], library: Library) -> list[Any]:
@@ -133,12 +137,21 @@ class Graph:
 
     @cached_property
     def digest(self) -> str:
-        """A hash of the structure and the weights."""
+        """A hash of the structure, the weights and what the lookup tables hold."""
         digest = hashlib.sha256(self.structure_digest.encode())
-        for name in self.nodes:
-            if name in self.weights and self.weights[name].dtype != tf.resource:
-                digest.update(np.ascontiguousarray(self.weights[name]).data)
+        for name, node in self.nodes.items():
+            if node.op in tables.MAKERS:
+                digest.update(tables.contents(tables.open_table(node), self._readers(name)))
+            elif name not in self.weights:
+                continue
+            elif self.weights[name].dtype == tf.resource:
+                digest.update(tables.contents(self.weights[name], self._readers(name)))
+            else:
+                digest.update(tables.as_bytes(self.weights[name]))
         return digest.hexdigest()
+
+    def _readers(self, name: str) -> Iterator[Node]:
+        return _readers(name, self.nodes.values(), self.library)
 
     @cached_property
     def structure_digest(self) -> str:
@@ -153,12 +166,30 @@ class Graph:
         return digest.hexdigest()
 
 
+def _readers(handle: str, nodes: Collection[Node], library: Library) -> Iterator[Node]:
+    """The nodes that use the resource which the node named `handle` gives, inside loops and conditionals too."""
+    for node in nodes:
+        for place, tensor in enumerate(node.input):
+            if tensor.partition(":")[0] != handle:
+                continue
+            yield node
+            if node.op == "Identity":
+                yield from _readers(node.name, nodes, library)
+            for name in _function_names(node):
+                # A function's arguments are its caller's last inputs. A conditional's first is its condition.
+                body = library[name]
+                argument = body.signature.input_arg[place - len(node.input)]
+                yield from _readers(argument.name, body.node_def, library)
+
+
 def _hash_nodes(update: Callable[[bytes], None], nodes: list[Node]) -> None:
     places = {node.name: str(place) for place, node in enumerate(nodes)}
     for node in nodes:
         wiring = [(places.get(name.split(":")[0]), name.split(":")[1:]) for name in node.input]
         update(f"{node.op}{wiring}".encode())
         for key, value in sorted(node.attr.items()):
+            if node.op in tables.MAKERS and key == "shared_name":  # TensorFlow makes it unique for each load.
+                continue
             if not (key.startswith("_") or value.func.name or value.list.func):
                 update(key.encode() + value.SerializeToString(deterministic=True))
 
@@ -177,6 +208,8 @@ def _import_functions(nodes: list[Node], library: Library) -> list[Node]:
                 function.name = names[function.name]
     for name, body in library.items():
         body.signature.name = names[name]
+        for node in body.node_def:
+            node.CopyFrom(with_portable_gradient(node))
         context.context().add_function_def(body)
         weakref.finalize(tf.compat.v1.get_default_graph(), context.remove_function, names[name]).atexit = False
     tf.graph_util.import_graph_def(tf.compat.v1.GraphDef(library={"function": library.values()}))
