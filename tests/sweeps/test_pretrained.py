@@ -7,6 +7,7 @@ import keras_hub
 import numpy as np
 import pytest
 import tensorflow as tf
+from PIL import Image
 
 from tests.support.eager import assert_close, gradcam, stretch
 from tests.support.serving import serving
@@ -17,6 +18,15 @@ RESNET, VIT = "hf://timm/resnet50.a1_in1k", "hf://google/vit-base-patch16-224"
 PHOTO = files("gradserve_server.cli").joinpath("chelsea.png").read_bytes()
 PIXELS = cv2.imdecode(np.frombuffer(PHOTO, np.uint8), cv2.IMREAD_COLOR_RGB)
 CATS = range(281, 286)
+
+
+def as_timm_does(pixels):
+    """The shorter side goes to 224 / 0.95 pixels, and the central 224 are kept."""
+    height, width = (235 * side // min(pixels.shape[:2]) for side in pixels.shape[:2])
+    resized = np.asarray(Image.fromarray(pixels).resize((width, height), Image.Resampling.BICUBIC))
+    top, left = (round((side - 224) / 2) for side in (height, width))
+    cropped = resized[top : top + 224, left : left + 224]
+    return np.float32((cropped / 255 - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225])
 
 
 def assert_heat_on_the_cat(client, model):
@@ -46,7 +56,7 @@ def test_resnet_50_matches_eager_on_each_engine(tmp_path):
     with serving(tmp_path, {engine: {"source": RESNET, "engine": engine} for engine in engines}) as server:
         for pixels in (PIXELS, PIXELS[::-1], PIXELS[50:200, 100:300], 255 - PIXELS):
             photo = cv2.imencode(".png", pixels[..., ::-1])[1].tobytes()
-            expected = gradcam(model, model.preprocessor(pixels[None].astype(np.float32))[0], "stack3_block2_out")
+            expected = gradcam(model, as_timm_does(pixels), "stack3_block2_out")
             for engine in engines:
                 result = server.client.explain(engine, photo)
                 print(f"{engine}: {np.abs(result.heatmap - stretch(expected.map, (224, 224))).max():.1e}")

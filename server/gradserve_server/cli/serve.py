@@ -36,7 +36,10 @@ def run(arguments: argparse.Namespace) -> None:
         os.environ.setdefault(name, str(loky.cpu_count()))
     gc.set_threshold(_STARTING_THRESHOLD)
 
-    from gradserve_server.rpc.server import Server  # Slow: it imports TensorFlow.
+    from gradserve_server import runtime  # Slow: it imports TensorFlow.
+    from gradserve_server.rpc.server import Server
+
+    runtime.configure_process()
 
     async def serve() -> None:
         await Server(settings, folder, arguments.repository, access).run(arguments.metrics_listen, _announce)

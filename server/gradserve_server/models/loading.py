@@ -118,7 +118,7 @@ class _Loader:
         return Loaded(self.keras_for(config, "2.").models.load_model(str(folder), self.custom_objects(), False))
 
     def preset(self, source: Path | str) -> Loaded:
-        return Loaded(*presets.load(str(source), trust_code=self.settings.trust_code))
+        return Loaded(*presets.load(str(source), self.settings))
 
     def keras_for(self, config: Any, version: object) -> Any:
         """Keras 3 refuses many Keras 2 files, so each file goes to the library that wrote it."""

@@ -15,8 +15,9 @@ from gradserve_server.engines.program import difference, sample_questions
 from gradserve_server.engines.runner import Runner
 from gradserve_server.errors import LoadError
 from gradserve_server.graph import Graph
-from gradserve_server.models import loading, presets
+from gradserve_server.models import detectors, loading, presets
 from gradserve_server.models.model import Model
+from gradserve_server.models.preprocessing import ResizeThenCrop
 from gradserve_server.models.stored_code import refuse_host_ops
 from gradserve_server.models.tracing import Traced, trace
 from gradserve_server.settings import Limits, ModelSettings
@@ -32,21 +33,23 @@ def open_model(
     stored = isinstance(source, str | os.PathLike)
     try:
         device = runtime.choose_device(settings.device)
-        # The model itself stays on the host. Only the graph's copy of its weights goes to the device.
-        with tf.device("CPU:0" if stored else None):
-            if stored:
-                loaded = loading.load(os.fspath(source), settings, folder)
-            else:
-                loaded = loading.Loaded(source, preprocessing=presets.carried_preprocessing(source))
-        traced = trace(loaded.model, settings.inputs, device)
-        if stored and not settings.trust_code:
-            refuse_host_ops(traced.graph.nodes.values())
-        model = Model(name, traced, _with_carried(settings, loaded), limits, folder, device)
-        if warm:
-            model.warm()
-            _check_trace(model, traced)
-            if stored:
-                _page_out(traced.graph, model.runners.values())
+        with runtime.exact_float32(device):
+            # The model itself stays on the host. Only the graph's copy of its weights goes to the device.
+            with tf.device("CPU:0" if stored else None):
+                if stored:
+                    loaded = loading.load(os.fspath(source), settings, folder)
+                else:
+                    loaded = loading.Loaded(source, preprocessing=presets.carried_preprocessing(source))
+            detectors.refuse_without_task(detectors.classes_in(loaded.model), settings)
+            traced = trace(loaded.model, settings.inputs, device)
+            if stored and not settings.trust_code:
+                refuse_host_ops(traced.graph.nodes.values())
+            model = Model(name, traced, _with_carried(settings, loaded), limits, folder, device)
+            if warm:
+                model.warm()
+                _check_trace(model, traced)
+                if stored:
+                    _page_out(traced.graph, model.runners.values())
         traced.eager.clear()
         del loaded
     except Error as error:
@@ -97,5 +100,7 @@ def _with_carried(settings: ModelSettings, loaded: loading.Loaded) -> ModelSetti
         own = settings.preprocessing[0].model_dump(exclude_unset=True) if settings.preprocessing else {}
         if own.keys() & {"scale", "mean", "std"}:  # These three only make sense together.
             own = {"scale": 1.0, "mean": 0.0, "std": 1.0} | own
+        if isinstance(carried, ResizeThenCrop) and own.keys() & {"size", "crop", "interpolation", "antialias"}:
+            carried = carried.as_crop_then_resize()
         filled["preprocessing"] = (carried.model_copy(update=own),)
     return settings.model_copy(update=filled)
