@@ -1,35 +1,48 @@
 """The server's core without a socket."""
 
+import contextlib
+import logging
+import os
+import sys
+import threading
 import uuid
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, Unpack
 
 from gradserve import ModelInfo, Options, Result
 from gradserve.options import OptionKeywords
 from gradserve.results import with_sample
 from gradserve.samples import Batch, Entry, Sample, batch_entries, sample_entries, with_samples
+from gradserve_server import runtime
 from gradserve_server.engines import conversion
 from gradserve_server.models.jobs import Job
+from gradserve_server.models.model import Model
 from gradserve_server.models.opening import open_model
 from gradserve_server.models.plans import Plan
+from gradserve_server.models.weight_watch import WeightWatch
 from gradserve_server.settings import Limits, ModelSettings, validate
+
+log = logging.getLogger(__name__)
 
 
 class Explainer:
     """Explains a Keras model in memory, or any source that `gradserve serve` takes.
 
-    The keywords are a model's keys in the settings file, such as `labels`, `layer` and `engine`. The
-    weights are read once, here: make a new `Explainer` after further training. Threads may share one.
+    The keywords are a model's keys in the settings file, such as `labels`, `layer` and `engine`. If the weights of a
+    model in memory change, the next call loads it again and answers from the new ones. Threads may share an explainer.
     """
 
     def __init__(self, model_or_source: Any, *, name: str = "model", **settings: Any) -> None:
-        try:
-            self._model = open_model(name, model_or_source, validate(ModelSettings, settings), Limits())
-        finally:
-            conversion.stop(wait=True)
+        self._name = name
+        self._source = model_or_source
+        self._settings = validate(ModelSettings, settings)
+        self._lock = threading.Lock()
+        self._load()
 
     @property
     def info(self) -> ModelInfo:
-        return self._model.info
+        return self._current_model().info
 
     def explain(self, sample: Sample, **options: Unpack[OptionKeywords]) -> Result:
         """As `gradserve.Client.explain`."""
@@ -41,6 +54,38 @@ class Explainer:
         return with_samples(self._explain(entries, count, Options(**options)), batch, entries)
 
     def _explain(self, entries: list[Entry], count: int, options: Options) -> list[Result]:
-        job = Job(Plan(self._model, options), entries, count)
-        answers = [answer for route in job.plan.routes for answer in self._model.compute(route, job.works)]
-        return job.results(answers, uuid.uuid4().hex)
+        model = self._current_model()
+        with runtime.exact_float32(model.device):
+            job = Job(Plan(model, options), entries, count)
+            answers = [answer for route in job.plan.routes for answer in model.compute(route, job.works)]
+            return job.results(answers, uuid.uuid4().hex)
+
+    def _current_model(self) -> Model:
+        """Returns the loaded model, after loading it again if its weights have changed."""
+        with self._lock:
+            if self._watch and self._watch.has_changed():
+                log.info("The weights of model %r have changed, so it is loaded again.", self._name)
+                self._load()
+            return self._model
+
+    def _load(self) -> None:
+        # The record comes first, so that a change made during the load is noticed by the next call.
+        watch = None if isinstance(self._source, str | os.PathLike) else WeightWatch(self._source)
+        try:
+            with _import_path_restored():
+                self._model = open_model(self._name, self._source, self._settings, Limits())
+        finally:
+            conversion.stop(wait=True)
+        self._watch = watch
+
+
+@contextlib.contextmanager
+def _import_path_restored() -> Iterator[None]:
+    """Takes the working folder off `sys.path` again, if a load put it there to import a `module:name`."""
+    folder = str(Path.cwd().resolve())
+    was_listed = folder in sys.path
+    try:
+        yield
+    finally:
+        if not was_listed and folder in sys.path:
+            sys.path.remove(folder)

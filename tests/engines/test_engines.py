@@ -226,14 +226,14 @@ def test_a_model_that_mixes_its_samples_is_never_batched():
     assert_close(together[0].heatmap, gradcam(model, SERIES, "features", final="final").map)
 
 
-def test_the_users_model_is_left_alone_and_its_weights_are_read_once():
+def test_the_users_model_is_left_alone_and_its_new_weights_are_used():
     model = series_model()
     attributes = [set(vars(layer)) for layer in model.layers]
     explainer = Explainer(model, engine="graph")
     assert ["call" in vars(layer) for layer in model.layers] == ["call" in own for own in attributes]
     for weight in model.weights:
-        weight.assign_add(np.ones(weight.shape))
-    check(explainer, series_model(), SERIES)
+        weight.assign_add(0.1 * noise(*weight.shape))
+    check(explainer, model, SERIES)
 
 
 def test_threads_may_share_an_explainer(models):
@@ -314,7 +314,6 @@ def test_xla_is_one_computation_with_resident_weights_and_small_results():
     arguments, results = re.search(r"entry_computation_layout=\{\((.*)\)->\((.*)\)\}", program).groups()
     assert {"f32[1,20,28,3]", "f32[3,3,3,6]", "f32[120,16]"} <= set(re.findall(r"f32\[.*?\]", arguments))
     assert re.findall(r"f32\[(.*?)\]", results) == ["1,7,11", "1,2", "1,5", "1,5"]
-    assert not tf.config.experimental.tensor_float_32_execution_enabled()
 
 
 ON_A_SECOND_DEVICE = """
