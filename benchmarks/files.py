@@ -17,7 +17,6 @@ from pathlib import Path
 
 import cv2
 import numpy as np
-import pyarrow.csv
 
 import gradserve
 from gradserve.drawing import draw
@@ -77,16 +76,14 @@ def cpu_milliseconds(work, repeats=200):
 
 
 def table_parts(client, path):
-    """What one table costs to read and to draw, and how much of that is the libraries' own."""
-    inputs, one_thread = client.get_model("model").inputs, pyarrow.csv.ReadOptions(use_threads=False)
+    """What one table costs to read and to draw, and how much of the drawing is JPEG's own."""
+    inputs = client.get_model("model").inputs
     (read,) = read_samples(path, inputs)
-    result, content = client.explain("model", read.sample), path.read_bytes()
+    result = client.explain("model", read.sample)
     pixels = cv2.imdecode(np.frombuffer(draw(result, read.sample, channels=read.channels), np.uint8), cv2.IMREAD_COLOR)
     cv2.setNumThreads(0)  # As in the command.
-    types = pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(["time", *read.channels], pyarrow.float64()))
     parts = {
         "reading": lambda: list(read_samples(path, inputs)),
-        "of it Arrow": lambda: pyarrow.csv.read_csv(pyarrow.BufferReader(content), one_thread, None, types),
         "the picture": lambda: draw(result, read.sample, channels=read.channels, format="jpeg"),
         "of it JPEG": lambda: cv2.imencode(".jpg", pixels, [cv2.IMWRITE_JPEG_QUALITY, 90]),
     }

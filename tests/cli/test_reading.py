@@ -1,5 +1,7 @@
 """Each table is written from known values, and must read back as them."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -19,8 +21,8 @@ def read(tmp_path_factory):
 
     def read(content, wanted, name="series.CSV", **keywords):
         (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        (one,) = read_samples(folder / name, [wanted], **keywords)
-        return one
+        (sample,) = read_samples(folder / name, [wanted], **keywords)
+        return sample
 
     return read
 
@@ -90,7 +92,7 @@ def test_any_way_of_saving_gives_the_same_series(
 )
 @settings(max_examples=200)
 def test_a_missing_value_is_named_wherever_it_is(read, row, column, hole, separator, above, steps):
-    rows = [[f"{value:.2f}" for value in one] for one in np.random.default_rng(0).normal(size=(12, 3))]
+    rows = [[f"{value:.2f}" for value in step] for step in np.random.default_rng(0).normal(size=(12, 3))]
     rows[row][column] = hole
     with pytest.raises(InvalidArgument, match=rf"^Row {len(above) + row + 1}, column {column + 1}\b"):
         read("\n".join(map(separator.join, above + rows)), takes(steps, 3))
@@ -131,6 +133,8 @@ BODY = "1.5,-2\n0.25,4\n3,0.5\n-1,2\n2,7\n"
         "1.5,0.25,3,-1,2\n-2,4,0.5,2,7",
         "time,0,1,2,3,4\nleft,1.5,0.25,3,-1,2\nright,-2,4,0.5,2,7",
         b"Temp \xb0C,b\n" + BODY.encode(),
+        "0,1,2\n" + BODY.replace("\n", ",fine\n"),
+        "1.5,-2,start\n0.25,4,\n3,0.5,\n-1,2,\n2,7,\n",
     ],
 )
 def test_other_shapes_of_table(read, text, steps):
@@ -160,11 +164,34 @@ def test_other_shapes_of_table(read, text, steps):
         (BODY, (5, 3), "5 rows and 2 columns, but the model takes 5 steps of 3 channels"),
         (BODY.encode("utf-16"), (5, 2), "not UTF-8"),
         ("a,b\n", (5, 2), "no rows of numbers"),
+        ("1.5\n2.5\n0.5\n3.5\n(1.5)\n(2.5)", (None, 1), r"no rows of numbers. Row 5 is '\(1.5\)'"),
+        ("1.5,2.5\n" * 2 + "0.5,ERR\n" * 6, (None, None), "Row 3, column 2 holds 'ERR'"),
+        ("1.5,2.5\n0.5,1.5\n3.5,\n2.5,1.5", (None, 2), "Row 3, column 2 is empty"),
+        ("1.5,2.5\n1_000,2.5\n" + BODY, (None, 2), "Row 2, column 1 holds '1_000'"),
+        ('1.5,2.5\n"1.5,2.5\n' + BODY, (None, 2), "Row 2, column 1 holds '1.5,2.5'"),
     ],
 )
 def test_what_cannot_be_known_is_not_guessed(read, text, shape, message):
     with pytest.raises(InvalidArgument, match=message):
         read(text, takes(*shape))
+
+
+def test_numbers_above_dates_are_names_and_not_a_step(read):
+    text = "0,1\n2024-03-01,1.5\n2024-03-02,2.5\n2024-03-03,0.5"
+    assert read(text, takes(None, 1)).sample.tolist() == [[1.5], [2.5], [0.5]]
+    assert read(text, takes(None, 1), columns=["2"]).sample.tolist() == [[1.5], [2.5], [0.5]]
+
+
+def test_a_wide_header_above_short_rows_takes_little_memory(read):
+    text = ",".join(f"c{column}" for column in range(5000)) + "\n" + "1.5,2.5\n" * 5000
+    tracemalloc.start()
+    try:
+        with pytest.raises(InvalidArgument, match="Row 2, column 3 is empty"):
+            read(text, takes(None, 2))
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 100 * len(text)
 
 
 def test_flags_settle_what_is_ambiguous(read):
@@ -194,7 +221,7 @@ def test_the_model_decides_what_is_a_batch(tmp_path, saved, wanted, indices, sha
     array = np.arange(np.prod(saved)).reshape(saved)
     np.save(tmp_path / "a.npy", array)
     got = list(read_samples(tmp_path / "a.npy", [wanted]))
-    assert [one.index for one in got] == indices
+    assert [item.index for item in got] == indices
     last = array if indices == [None] else array[-1]
     np.testing.assert_array_equal(got[-1].sample["x"], last if last.shape == shape else last.T)
 
@@ -202,7 +229,7 @@ def test_the_model_decides_what_is_a_batch(tmp_path, saved, wanted, indices, sha
 def test_an_npz_feeds_several_inputs_by_name(tmp_path):
     inputs, path = [takes(4, 2, name="series"), takes(3, axes=(), name="age")], tmp_path / "a.npz"
     np.savez(path, age=np.arange(6).reshape(2, 3), labels=[1, 2], series=np.ones((2, 4, 2)))
-    assert [one.sample["age"].tolist() for one in read_samples(path, inputs)] == [[0, 1, 2], [3, 4, 5]]
+    assert [item.sample["age"].tolist() for item in read_samples(path, inputs)] == [[0, 1, 2], [3, 4, 5]]
     np.savez(path, age=np.arange(3), series=np.ones((2, 4, 2)))
     with pytest.raises(InvalidArgument, match="'series' holds a batch of 2, 'age' holds one sample"):
         list(read_samples(path, inputs))

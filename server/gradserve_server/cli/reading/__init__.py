@@ -1,4 +1,8 @@
-"""Reads files as samples for a model's inputs."""
+"""Reads files as samples for a model's inputs.
+
+`arrays` reads NumPy's files. For a text table, `tables` reads the numbers, with the help of `cells`, `separators` and
+`headers`. Then `series` fits them to the model, with the help of `columns`.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -15,6 +19,8 @@ _TABLES = {".csv", ".tsv", ".txt"}
 
 @dataclass(frozen=True, slots=True)
 class FileSample:
+    """A sample, and what its file says about it."""
+
     sample: Sample
     index: int | None = None
     """Its place in a file that holds a batch."""
@@ -26,8 +32,12 @@ def suffixes(inputs: Sequence[InputInfo]) -> set[str]:
     """The kinds of file that a model could take."""
     if len(inputs) > 1:
         return {".npz"}
-    is_picture, is_table = len(inputs[0].position_axes) == 2, len(series.long_axes(inputs[0])) <= 2
-    return _ARRAYS | (_IMAGES if is_picture else set()) | (_TABLES if is_table else set())
+    accepted = set(_ARRAYS)
+    if len(inputs[0].position_axes) == 2:
+        accepted |= _IMAGES
+    if len(series.long_axes(inputs[0])) <= 2:
+        accepted |= _TABLES
+    return accepted
 
 
 def read_samples(
@@ -43,13 +53,13 @@ def read_samples(
             for index, sample in arrays.read(path, inputs):
                 yield FileSample(sample, index)
         elif len(inputs) > 1:
-            names = ", ".join(repr(one.name) for one in inputs)
+            names = ", ".join(repr(model_input.name) for model_input in inputs)
             raise InvalidArgument(f"The model has several inputs. Give it a .npz file with the arrays {names}.")
         elif suffix in _IMAGES or (suffix not in _TABLES and inputs[0].accepts_images):
             yield FileSample(path.read_bytes())
         else:
-            values, names_of_channels = series.read(path, inputs[0], columns, decimal)
-            yield FileSample(values, channels=names_of_channels)
+            table = series.read(path, inputs[0], columns, decimal)
+            yield FileSample(table.values, channels=table.names)
     except OSError as error:
         raise InvalidArgument(f"Cannot read it: {error.strerror or error}.") from None
     except MemoryError:
