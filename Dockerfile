@@ -2,6 +2,14 @@
 ARG BASE_IMAGE=python:3.11-slim
 
 FROM ${BASE_IMAGE} AS base
+# Fonts for labels in Latin, Greek, Cyrillic, Hebrew and Arabic (DejaVu), Devanagari (Lohit), and Chinese, Japanese
+# and Korean (WenQuanYi). fontconfig finds them, and Pillow needs FriBiDi to shape text. Empty for a base without apt.
+ARG FONT_PACKAGES="fontconfig libfribidi0 fonts-dejavu-core fonts-lohit-deva fonts-wqy-microhei"
+RUN if [ -n "$FONT_PACKAGES" ]; then \
+        apt-get update \
+        && apt-get install --yes --no-install-recommends $FONT_PACKAGES \
+        && rm -rf /var/lib/apt/lists/*; \
+    fi
 # Libraries write dot files in HOME, and /tmp is the one folder that must be writable.
 ENV PATH=/opt/gradserve/bin:$PATH \
     HOME=/tmp \

@@ -17,6 +17,7 @@ from PIL import Image
 from gradserve import Box, InvalidArgument, Map, Options, Region, Result
 from gradserve.drawing import draw
 from gradserve.drawing.canvas import CAPTION_HEIGHT
+from tests.support.fonts import require_shaping, system_font_for
 from tests.support.networks import noise
 
 
@@ -118,6 +119,7 @@ def test_the_caption_tells_the_questions_apart():
 
 
 def test_the_caption_shows_label_score_and_blankness():
+    system_font_for("коти")
     one = map_of(np.zeros((4, 4), np.float32), (0, 1), label="кот " * 500)
     changes = [{}, {"label": "кит " * 500}, {"score": 0.25}, {"blank": False}, {"target": -1}]
     assert len({draw(dataclasses.replace(one, **change)) for change in changes}) == len(changes)
@@ -125,6 +127,8 @@ def test_the_caption_shows_label_score_and_blankness():
 
 @pytest.mark.parametrize("letters", ["αβγ", "猫犬鳥", "颤动电", "ねこカ", "고양이", "قطة", "חתל", "कखग", "ếệữ"])
 def test_each_letter_of_a_label_or_a_channel_has_its_own_shape(letters):
+    system_font_for(letters)
+    require_shaping()
     one, sample = map_of(spot(40, 5), (0,)), noise(40, 1)
     texts = [*letters, "?"]
     assert len({draw(dataclasses.replace(one, label=text), sample) for text in texts}) == len(texts)

@@ -1,70 +1,111 @@
-"""Text in any script that the fonts cover. Pixels are 8-bit BGR."""
+"""Writes a line of text on a picture, in any script that the fonts cover. Pixels are 8-bit BGR."""
 
 import functools
+import math
 import threading
-from importlib.metadata import distribution
+from dataclasses import dataclass
+from typing import Literal
 
-import cv2
 import numpy as np
+from PIL import Image, ImageDraw, ImageFont
 
+from gradserve.drawing import runs
+from gradserve.drawing.fonts import Font, PillowFont
 from gradserve.results import Array
 
 Colour = tuple[int, int, int]
-WHITE, GREY = (255, 255, 255), (185, 185, 185)
+WHITE = (255, 255, 255)
+GREY = (185, 185, 185)
 SMALL = 12
-_WEIGHT = 400
 _MAX_CHARACTERS = 200
 _OVERHANG = 2  # A letter such as j starts left of its place.
-_FIRST_IDEOGRAPH, _MIN_IDEOGRAPH_SIZE = "\N{CJK RADICAL REPEAT}", 14
-# Where its own font lacks a character, OpenCV tries these two slots, which its wheels leave empty.
-_FALLBACKS = {
-    "italic": ("fontpkg-noto-sans", "fontpkg_noto_sans/files/NotoSans[wdth,wght].ttf"),
-    "uni": ("noto-cjk-sans-jp-regular", "noto_cjk_sans_jp_regular/NotoSansCJKjp-Regular.otf"),
-}
-_loading = threading.Lock()
+_FIRST_IDEOGRAPH = "\N{CJK RADICAL REPEAT}"
+_MIN_IDEOGRAPH_SIZE = 14  # Any smaller, and their strokes merge.
+_BITMAP_ASCENT = 9
+_font_lock = threading.Lock()  # FreeType lets one thread at a time use a font.
+
+
+@dataclass(frozen=True, slots=True)
+class _SizedRun:
+    """A run of text with its font loaded at a size."""
+
+    text: str
+    font: PillowFont
+    direction: Literal["ltr", "rtl"] | None
+    """None for a font that is not shaped."""
+
+    def width(self) -> float:
+        return self.font.getlength(self.text, direction=self.direction)
+
+    def draw(self, canvas: ImageDraw.ImageDraw, x: int, baseline: int, colour: Colour) -> None:
+        if isinstance(self.font, ImageFont.FreeTypeFont):
+            canvas.text((x, baseline), self.text, colour, self.font, anchor="ls", direction=self.direction)
+        else:  # A bitmap font is placed by its top.
+            canvas.text((x, baseline - _BITMAP_ASCENT), self.text, colour, self.font)
 
 
 def write(pixels: Array, text: str, x: int, baseline: int, size: int = SMALL, colour: Colour = GREY) -> None:
-    """Light on dark. What falls outside `pixels` is cut off."""
-    stamp, top, left = _stamp(text, size, colour), baseline - 2 * size, x - _OVERHANG
-    stamp = stamp[max(-top, 0) : max(len(pixels) - top, 0), max(-left, 0) : max(pixels.shape[1] - left, 0)]
-    under = pixels[max(top, 0) :, max(left, 0) :][: len(stamp), : stamp.shape[1]]
-    np.maximum(under, stamp, out=under)
+    """Writes light text on dark pixels, from `x` rightwards. What falls outside `pixels` is cut off."""
+    stamp = _stamp(text, size, colour)
+    top = baseline - 2 * size
+    left = x - _OVERHANG
+    stamp = stamp[max(-top, 0) :, max(-left, 0) :]
+    under = pixels[max(top, 0) :, max(left, 0) :]
+    height = min(stamp.shape[0], under.shape[0])
+    width = min(stamp.shape[1], under.shape[1])
+    under = under[:height, :width]
+    np.maximum(under, stamp[:height, :width], out=under)
 
 
 @functools.lru_cache(maxsize=4096)
 def text_width(text: str, size: int = SMALL) -> int:
-    return cv2.getTextSize((0, 0), text, (0, 0), *_font(text, size))[2] if text else 0
+    """How many pixels `write` takes for a text."""
+    with _font_lock:
+        return math.ceil(sum(run.width() for run in _lay_out(text, size)))
 
 
 @functools.lru_cache(maxsize=256)
 def shortened(text: str, width: int, size: int = SMALL) -> str:
-    """One line of at most `width` pixels, where the text may hold anything."""
-    text = kept = "".join(one if one.isprintable() else " " for one in text[:_MAX_CHARACTERS])
-    while kept and (needed := text_width(text, size)) > width:
-        kept = kept[: min(len(kept) * max(width, 0) // needed, len(kept) - 1)]
-        text = f"{kept}…"
-    return text
+    """Cuts any text down to one line of at most `width` pixels, and ends it with … if it was too wide."""
+    kept = _printable(text[:_MAX_CHARACTERS])
+    line = kept
+    while kept and text_width(line, size) > width:
+        estimate = len(kept) * max(width, 0) // max(text_width(line, size), 1)
+        kept = kept[: min(estimate, len(kept) - 1)]
+        line = f"{kept}…"
+    return line
 
 
 @functools.lru_cache(maxsize=256)
 def _stamp(text: str, size: int, colour: Colour) -> Array:
-    """Names and ticks recur in every picture of a run. The baseline is two sizes down."""
-    stamp = np.zeros((size * 5 // 2, text_width(text, size) + 2 * _OVERHANG, 3), np.uint8)
-    cv2.putText(stamp, text, (_OVERHANG, 2 * size), colour, *_font(text, size))
-    return stamp
+    """The text on black, with its baseline two sizes down. Cached, since names and ticks recur in every picture."""
+    image = Image.new("RGB", (text_width(text, size) + 2 * _OVERHANG, size * 5 // 2))
+    canvas = ImageDraw.Draw(image)
+    x = float(_OVERHANG)
+    with _font_lock:
+        for run in _lay_out(text, size):
+            run.draw(canvas, round(x), 2 * size, colour)
+            x += run.width()
+    return np.asarray(image)
 
 
-def _font(text: str, size: int) -> tuple[cv2.FontFace, int, int]:
-    last = max(text.replace("…", ""), default="")
-    if last > "\xff":
-        with _loading:
-            _load_fallbacks()
-    return cv2.FontFace("sans"), max(size, _MIN_IDEOGRAPH_SIZE) if last >= _FIRST_IDEOGRAPH else size, _WEIGHT
+def _lay_out(text: str, size: int) -> list[_SizedRun]:
+    """The runs of a text, from left to right."""
+    sized_runs = []
+    for run in runs.split(_printable(text)):
+        has_ideographs = max(run.text) >= _FIRST_IDEOGRAPH
+        font = _load(run.font, max(size, _MIN_IDEOGRAPH_SIZE) if has_ideographs else size)
+        direction: Literal["ltr", "rtl"] | None = None
+        if isinstance(font, ImageFont.FreeTypeFont) and font.layout_engine == ImageFont.Layout.RAQM:
+            direction = "rtl" if run.is_right_to_left else "ltr"
+        sized_runs.append(_SizedRun(run.text, font, direction))
+    return sized_runs
 
 
-@functools.cache
-def _load_fallbacks() -> None:
-    """Not until needed, since each thread that writes then holds its own copy of them."""
-    for slot, (package, name) in _FALLBACKS.items():
-        cv2.FontFace.setBuiltinFont(slot, str(distribution(package).locate_file(name)))
+@functools.lru_cache(maxsize=64)
+def _load(font: Font, size: int) -> PillowFont:
+    return font.load(size)
+
+
+def _printable(text: str) -> str:
+    return "".join(character if character.isprintable() else " " for character in text)
