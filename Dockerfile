@@ -1,4 +1,4 @@
-# Targets: cpu (the default) and gpu. The base needs glibc and Python 3.11 or later with venv.
+# Targets: cpu (the default) and gpu. The base needs glibc, apt and Python 3.11 to 3.13 with venv.
 ARG BASE_IMAGE=python:3.11-slim
 
 FROM ${BASE_IMAGE} AS base
@@ -17,8 +17,11 @@ ENV PATH=/opt/gradserve/bin:$PATH \
     GRADSERVE_CACHE=/var/cache/gradserve \
     HF_HOME=/var/cache/gradserve/huggingface \
     PIP_NO_CACHE_DIR=1
+# Every library's version is pinned. Newer releases of pip apply only the second to the tools that build a wheel.
+ENV PIP_CONSTRAINT=/src/constraints.txt \
+    PIP_BUILD_CONSTRAINT=/src/constraints.txt
 # An empty stand-in for the project lets the libraries have a layer that outlives changes to the code.
-COPY pyproject.toml /src/
+COPY pyproject.toml constraints.txt /src/
 RUN useradd --uid 10001 --user-group --home-dir /tmp --shell /usr/sbin/nologin gradserve \
     && install -d -o gradserve -g gradserve /var/cache/gradserve \
     && mkdir -p /models /src/client/gradserve /src/server/gradserve_server \

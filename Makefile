@@ -3,7 +3,7 @@ BIN := .venv/bin
 PROTO_BIN := .venv-protos/bin
 STUBS ?= client
 
-.PHONY: demo test lint stubs check-stubs check-clients sweep soak bench bench-features bench-peers agreement gpu-export gpu-replay check-install check-image
+.PHONY: demo test lint stubs check-stubs check-clients sweep soak bench bench-features bench-peers agreement gpu-export gpu-replay check-install check-image constraints
 
 demo: .venv/.installed
 	@$(BIN)/gradserve demo
@@ -61,6 +61,12 @@ check-clients: .venv/.installed .venv-protos/.installed
 check-image:
 	deploy/check-image.sh
 
+# Pins what the image installs, for its Python. ARGS=--upgrade moves every pin to the newest release.
+constraints: build/uv/.installed
+	build/uv/bin/uv pip compile pyproject.toml constraints.in --extra gpu \
+		--python-version 3.11 --python-platform linux --only-binary :all: \
+		--quiet --no-annotate --custom-compile-command 'make constraints' --output-file constraints.txt $(ARGS)
+
 check-install:
 	PYTHON=$(PYTHON) tests/check_install.sh
 
@@ -72,6 +78,11 @@ check-install:
 build/peers/%/.installed: benchmarks/peers/%.txt
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet --requirement $<
+	touch $@
+
+build/uv/.installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet 'uv>=0.14,<1'
 	touch $@
 
 # Stubs need a runtime as new as their generator, so this is the oldest that the client supports.
