@@ -172,6 +172,15 @@ def test_probes_hold_legal_ids_and_keep_their_noise_elsewhere(networks):
     assert len(np.unique(probe[..., 4])) == probe[..., 4].size
 
 
+def test_a_recurrent_model_loads_though_1_is_no_legal_id():
+    """Its shapes are known only once it runs."""
+    inputs = keras.Input((None, 2))
+    embedded = layers.Embedding(40, 4)(inputs[:, :, 0] - 1990)
+    network = keras.Model(inputs, layers.Dense(2)(layers.GRU(3)(layers.Conv1D(4, 3)(embedded))))
+    sample = np.column_stack([1990 + np.arange(20), noise(20)]).astype(np.float32)
+    assert_close(Explainer(network).explain(sample).outputs, network(sample[None]).numpy()[0])
+
+
 def together(model, samples):
     """Runs the samples of several callers as one batch, which a socket cannot be made to do for certain."""
     plan = Plan(model, Options())

@@ -38,7 +38,7 @@ def _refuse_meaningless(model: Model, layer: Layer) -> None:
             f"The positions of layer {layer.name!r} cannot be laid over an input, so its map does not say what to "
             "delete. Name another layer, or check a model that takes the transformed data as its input."
         )
-    if model.analysis.facts[place := layer.grid.sources[0][0]].vocabulary:
+    if model.analysis.facts[place := layer.grid.sources[0][0]].holds_ids:
         raise InvalidArgument(
             f"Input {model.inputs[place].name!r} holds tokens, which have no mean to stand in for a deleted one. "
             "Only series, images and volumes can be checked."

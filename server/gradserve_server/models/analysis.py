@@ -13,7 +13,7 @@ from gradserve_server.models.axes import follow_axes
 from gradserve_server.models.layers import PASSIVE_OPS, Layers
 from gradserve_server.models.layouts import Layout
 from gradserve_server.models.legal_ids import LegalIds
-from gradserve_server.models.lookups import Lookup, find_lookups, layer_of
+from gradserve_server.models.lookups import Lookup, find_lookups, layer_of, replacing_stray_ids
 from gradserve_server.models.probing import Observation, observe
 from gradserve_server.models.tracing import Traced
 from gradserve_server.ops import Node
@@ -71,9 +71,9 @@ def analyse(traced: Traced, sample_shapes: Sequence[tuple[int, ...]] | None) -> 
                 f"Its layer {layer!r} draws random numbers even when not training, so no map would be repeatable. "
                 "Call that layer without `training=True`."
             )
-    seen = observe(traced, sample_shapes)
-    layouts = follow_axes(graph, seen)
     lookups = find_lookups(traced)
+    seen = observe(traced, sample_shapes, replacing_stray_ids(lookups))
+    layouts = follow_axes(graph, seen)
     facts = [
         InputFacts(
             rescales_pixels=_rescales_pixels(graph, seen, tensor),

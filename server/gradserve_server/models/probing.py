@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from gradserve.results import Array
 from gradserve_server.errors import LoadError, cause
-from gradserve_server.graph import Graph, producer
+from gradserve_server.graph import Builder, Graph, producer
 from gradserve_server.models.tracing import Traced
 
 # Tried in turn for axes of any size. Powers of two survive any number of poolings and upsamplings.
@@ -40,7 +40,7 @@ class Observation:
     """The integer arguments that say which axes an op works on."""
 
 
-def observe(traced: Traced, declared: Sequence[tuple[int, ...]] | None) -> Observation:
+def observe(traced: Traced, declared: Sequence[tuple[int, ...]] | None, build: Builder) -> Observation:
     """Uses a batch of two where the model allows, so that the batch axis can be followed."""
     specs = list(traced.inputs.values())
     failure: Exception | None = None
@@ -50,7 +50,7 @@ def observe(traced: Traced, declared: Sequence[tuple[int, ...]] | None) -> Obser
                 np.ones((batch, *shape), spec.dtype.as_numpy_dtype) for spec, shape in zip(specs, shapes, strict=True)
             ]
             try:
-                seen = _observe(traced.graph, inputs)
+                seen = _observe(traced.graph, inputs, build)
             except (ValueError, tf.errors.OpError) as error:
                 failure = failure or error
                 continue
@@ -77,7 +77,7 @@ def _plausible_shapes(specs: list[tf.TensorSpec]) -> list[tuple[tuple[int, ...],
     return list(dict.fromkeys(small or filled[-1:]))
 
 
-def _observe(graph: Graph, inputs: list[Array]) -> Observation:
+def _observe(graph: Graph, inputs: list[Array], build: Builder) -> Observation:
     dependent = graph.descendants(graph.inputs)
     tensors = [*graph.inputs, *graph.outputs, *(name for name in graph.consumers if producer(name) in dependent)]
     joins = [node for name, node in graph.nodes.items() if name in graph.data_nodes and node.op == "ConcatV2"]
@@ -91,7 +91,7 @@ def _observe(graph: Graph, inputs: list[Array]) -> Observation:
     seen = Observation(len(inputs[0]), {}, {}, {})
 
     def not_known_statically(*feeds: tf.Tensor) -> tuple[dict[str, tf.Tensor], dict[str, tf.Tensor]]:
-        found = graph.replay(dict(zip(graph.inputs, feeds, strict=True)), [*tensors, *arguments])
+        found = graph.replay(dict(zip(graph.inputs, feeds, strict=True)), [*tensors, *arguments], build)
         shapes, values = {}, {}
         for name, tensor in zip(tensors, found, strict=False):
             seen.dtypes[name] = tensor.dtype
