@@ -37,7 +37,7 @@ def explainer(path, layer, xla):
         return tf.math.divide_no_nan(heat, tf.reduce_max(heat)), logits[0]
 
     concrete = gradcam.get_concrete_function()
-    steps = np.linspace(0, cut.shape[1] - 1, size[0])
+    steps = (np.arange(size[0]) + 0.5) * cut.shape[1] / size[0] - 0.5
 
     def explain(sample):
         heat, logits = (result.numpy() for result in concrete(tf.constant(sample[None])))
@@ -50,7 +50,7 @@ def explainer(path, layer, xla):
 
 def gradcam_side(case, xla):
     explain = explainer(case["path"], case["layer"], xla)
-    return lambda: explain(case["sample"])[0], case["map"]
+    return lambda: explain(case["sample"])[0], case["stretched"]
 
 
 def forward_side(case, xla):

@@ -12,6 +12,7 @@ from keras import layers
 from benchmarks.compare.rows import RESNET, SERIES
 from benchmarks.workers import ROOT
 from tests.support.eager import gradcam, stretch
+from tests.support.fields import over_input
 from tests.support.networks import enliven, noise
 
 PHOTO = ROOT / "server/gradserve_server/cli/chelsea.png"
@@ -34,7 +35,8 @@ def build(name, path):
         "target": expected.target,
         "logits": expected.outputs,
         "coarse": expected.map,
-        "map": stretch(expected.map, sample.shape[:-1]),
+        "stretched": stretch(expected.map, sample.shape[:-1]),
+        "map": over_input(expected.map, model, layer, sample.shape[:-1]),
         "flops": _flops(model),
     }
 

@@ -75,8 +75,9 @@ def callers(case, server, seconds):
                     addresses[name] = worker.call("compare.by_hand:serve", case, xla, threads)
             for name, address in addresses.items():
                 plan = {"callers": CALLERS, "stream": kind == "streamed"}
-                loaded(case, address, 0.2, **plan)
-                turns[kind, name] = functools.partial(_load_turn, case, address, plan)
+                expected = case if name == OURS else case | {"map": case["stretched"]}
+                loaded(expected, address, 0.2, **plan)
+                turns[kind, name] = functools.partial(_load_turn, expected, address, plan)
         found = {}
         for (kind, name), outcomes in timing.in_turns(turns, 2 * seconds).items():
             latencies = [latency for outcome in outcomes for latency in outcome.latencies]

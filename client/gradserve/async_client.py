@@ -12,7 +12,7 @@ from gradserve import messages, requests
 from gradserve.async_stream import AsyncStream, Source
 from gradserve.endpoint import DEFAULT_ADDRESS, DEFAULT_TIMEOUT, Endpoint, Methods, seconds_until
 from gradserve.ledger import Ledger
-from gradserve.options import OptionKeywords
+from gradserve.options import OptionKeywords, refuse_labels_as_target
 from gradserve.results import ModelInfo, Result, with_sample
 from gradserve.retries import Backoff, own_error
 from gradserve.samples import Batch, Sample, batch_entries, sample_entries, with_samples
@@ -68,6 +68,7 @@ class AsyncClient:
         **options: Unpack[OptionKeywords],
     ) -> list[Result]:
         """As `Client.explain_batch`."""
+        refuse_labels_as_target(options)
         entries, count = batch_entries(batch)
         request = requests.serialise(requests.header(model, version, count, options), entries)
         return with_samples(

@@ -8,7 +8,7 @@ import grpc
 from gradserve import messages, requests
 from gradserve.endpoint import DEFAULT_ADDRESS, DEFAULT_TIMEOUT, Endpoint, seconds_until
 from gradserve.ledger import Ledger
-from gradserve.options import OptionKeywords
+from gradserve.options import OptionKeywords, refuse_labels_as_target
 from gradserve.results import ModelInfo, Result, with_sample
 from gradserve.retries import Backoff, own_error
 from gradserve.samples import Batch, Sample, batch_entries, sample_entries, with_samples
@@ -70,6 +70,7 @@ class Client:
         **options: Unpack[OptionKeywords],
     ) -> list[Result]:
         """Explains, in one call, an array with a leading batch axis, a list of samples, or a dict of these."""
+        refuse_labels_as_target(options)
         entries, count = batch_entries(batch)
         request = requests.serialise(requests.header(model, version, count, options), entries)
         return with_samples(messages.read_results(self._call(self._methods.explain, request, timeout)), batch, entries)

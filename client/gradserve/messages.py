@@ -80,6 +80,10 @@ def _read_map(one: pb.Map) -> Map:
         axes=tuple(one.axes),
         regions=tuple(Region(tuple(r.start), tuple(r.stop), tuple(r.peak), r.peak_value, r.share) for r in one.regions),
         picture=one.picture or None,
+        align=one.align or None,
+        spans=tuple([(span.start, span.stop) for span in one.spans]),
+        score_kind=one.score_kind or "value",
+        no_gradient=one.no_gradient,
     )
 
 

@@ -1,6 +1,7 @@
 """The keyword options that every `explain` call takes."""
 
-from collections.abc import Sequence
+import reprlib
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypedDict
 
@@ -11,6 +12,10 @@ from gradserve.errors import InvalidArgument
 
 Target = int | str
 """A class, by index or by label."""
+SAMPLE_TARGETS_ADVICE = (
+    "For one class for each sample, use `sample_targets`. "
+    "For several maps of every sample, give `target` a list that names each class once."
+)
 _INT32_RANGE = range(-(2**31), 2**31)
 _DEFAULT_REGION_FRACTION = 0.5
 
@@ -21,6 +26,7 @@ class Options:
 
     layer: str | Sequence[str] | None = None
     target: Target | Sequence[Target] | None = None
+    sample_targets: Sequence[Target] | ArrayLike | None = None
     top_k: int | None = None
     contrast: Target | None = None
     similar_to: ArrayLike | None = field(default=None, compare=False)
@@ -30,6 +36,7 @@ class Options:
     counterfactual: bool = False
     normalize: bool = True
     resize: bool = True
+    align: str | None = None
     tile_channels: bool = False
     preprocessed: bool = False
     mask: ArrayLike | None = field(default=None, compare=False)
@@ -40,13 +47,20 @@ class Options:
     def __post_init__(self) -> None:
         if not all(map(_is_target, self._listed("target"))):
             raise InvalidArgument(f"target must be a class index or a label, or a list, but got {self.target!r}.")
+        if self.sample_targets is not None:
+            targets = self._listed("sample_targets")
+            if not (isinstance(self.sample_targets, tuple) and all(map(_is_target, targets))):
+                raise InvalidArgument(
+                    "sample_targets must be a list with a class index or a label for each sample, "
+                    f"but got {reprlib.repr(self.sample_targets)}."
+                )
         if not all(isinstance(layer, str) for layer in self._listed("layer")):
             raise InvalidArgument(f"layer must be a name, or a list, but got {self.layer!r}.")
         if not (self.contrast is None or _is_target(self.contrast)):
             raise InvalidArgument(f"contrast must be a class index or a label, but got {self.contrast!r}.")
         if not (self.top_k is None or _is_int32(self.top_k)):
             raise InvalidArgument(f"top_k must be a number of classes, but got {self.top_k!r}.")
-        for name in ("output", "method", "score", "format"):
+        for name in ("output", "method", "score", "format", "align"):
             if not ((value := getattr(self, name)) is None or isinstance(value, str)):
                 raise InvalidArgument(f"{name} must be a name, but got {value!r}.")
         if self.regions is True:
@@ -65,13 +79,25 @@ class Options:
     def _listed(self, name: str) -> tuple[Any, ...]:
         if (value := getattr(self, name)) is None:
             return ()
-        if isinstance(value, list | range) or (isinstance(value, np.ndarray) and value.ndim == 1):
+        if _is_array(value):  # Such as a column of a data frame, or a tensor.
+            value = np.asarray(value).tolist()
+        if isinstance(value, list | range):
             object.__setattr__(self, name, value := tuple(value))
         if not isinstance(value, tuple):
             return (value,)
         if not value:
             raise InvalidArgument(f"{name} is an empty list. Name at least one, or leave it out.")
         return value
+
+
+def refuse_labels_as_target(options: Mapping[str, Any]) -> None:
+    """For a batch, where an array as `target` is nearly always meant to hold one class for each sample."""
+    if _is_array(options.get("target")):
+        raise InvalidArgument(f"A batch's target is an array. {SAMPLE_TARGETS_ADVICE}")
+
+
+def _is_array(value: Any) -> bool:
+    return hasattr(value, "__array__") and np.ndim(value) > 0
 
 
 def _is_int32(value: object) -> bool:
@@ -87,6 +113,7 @@ class OptionKeywords(TypedDict, total=False):
 
     layer: str | Sequence[str] | None
     target: Target | Sequence[Target] | None
+    sample_targets: Sequence[Target] | ArrayLike | None
     top_k: int | None
     contrast: Target | None
     similar_to: ArrayLike | None
@@ -96,6 +123,7 @@ class OptionKeywords(TypedDict, total=False):
     counterfactual: bool
     normalize: bool
     resize: bool
+    align: Literal["field", "stretch", "ends"] | None
     tile_channels: bool
     preprocessed: bool
     mask: ArrayLike | None

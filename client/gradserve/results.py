@@ -63,6 +63,14 @@ class Map:
     regions: tuple[Region, ...] = ()
     picture: bytes | None = field(default=None, repr=False)
     """The file that the server drew, if the `format` asked for is "png" or "jpeg"."""
+    align: str | None = field(default=None, repr=False)
+    """How its cells are laid over the input: "field", "stretch" or "ends". None if they cannot be."""
+    spans: tuple[tuple[float, float], ...] = field(default=(), repr=False)
+    """For a map at its layer's resolution: the part of each of `axes` that its cells cover, where (0, 1) is all."""
+    score_kind: str = "value"
+    """What `score` is: "probability", "log-probability", "logit", "similarity" or "value"."""
+    no_gradient: bool = False
+    """Whether the map is all zeros because the score has no gradient at this layer. It is then not `blank`."""
 
 
 @dataclass(frozen=True, slots=True, eq=False, kw_only=True)
@@ -106,6 +114,14 @@ class Result:
     @property
     def blank(self) -> bool:
         return self._answered.maps[0].blank
+
+    @property
+    def no_gradient(self) -> bool:
+        return self._answered.maps[0].no_gradient
+
+    @property
+    def score_kind(self) -> str:
+        return self._answered.maps[0].score_kind
 
     @property
     def layer(self) -> str | None:

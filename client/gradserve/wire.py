@@ -54,6 +54,7 @@ def write_options(options: Options, message: pb.Options) -> None:
     message.method = options.method or ""
     message.score = options.score or ""
     message.format = options.format or ""
+    message.align = options.align or ""
     message.regions = float(options.regions)
     message.counterfactual = bool(options.counterfactual)
     message.normalize = bool(options.normalize)
@@ -66,6 +67,8 @@ def write_options(options: Options, message: pb.Options) -> None:
         message.targets.extend(map(_target_message, options.target))
     elif options.target is not None:
         message.target_index = int(options.target)
+    if isinstance(options.sample_targets, tuple):
+        message.sample_targets.extend(map(_target_message, options.sample_targets))
     if options.contrast is not None:
         message.contrast.CopyFrom(_target_message(options.contrast))
     if options.similar_to is not None:
@@ -84,6 +87,7 @@ def read_options(message: pb.Options) -> Options:
     return Options(
         layer=message.layer or tuple(message.layers) or None,
         target=getattr(message, target) if target else tuple(map(_read_target, message.targets)) or None,
+        sample_targets=tuple(map(_read_target, message.sample_targets)) or None,
         contrast=_read_target(message.contrast) if message.HasField("contrast") else None,
         similar_to=read_tensor(message.similar_to) if message.HasField("similar_to") else None,
         top_k=message.top_k if message.HasField("top_k") else None,
@@ -93,6 +97,7 @@ def read_options(message: pb.Options) -> Options:
         counterfactual=message.counterfactual,
         normalize=message.normalize or not message.HasField("normalize"),
         resize=message.resize or not message.HasField("resize"),
+        align=message.align or None,
         tile_channels=message.tile_channels,
         preprocessed=message.preprocessed,
         mask=read_tensor(message.mask) if message.HasField("mask") else None,

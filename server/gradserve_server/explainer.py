@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Unpack
 
 from gradserve import ModelInfo, Options, Result
-from gradserve.options import OptionKeywords
+from gradserve.options import OptionKeywords, refuse_labels_as_target
 from gradserve.results import with_sample
 from gradserve.samples import Batch, Entry, Sample, batch_entries, sample_entries, with_samples
 from gradserve_server import runtime
@@ -50,6 +50,7 @@ class Explainer:
 
     def explain_batch(self, batch: Batch, **options: Unpack[OptionKeywords]) -> list[Result]:
         """As `gradserve.Client.explain_batch`."""
+        refuse_labels_as_target(options)
         entries, count = batch_entries(batch)
         return with_samples(self._explain(entries, count, Options(**options)), batch, entries)
 

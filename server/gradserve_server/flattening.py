@@ -1,5 +1,6 @@
 """Turns a traced function into a `Graph`: calls inlined, half precision raised, weights copied."""
 
+import copy
 from collections.abc import Iterable
 from typing import Any
 
@@ -24,16 +25,10 @@ def flatten(function: tf.types.experimental.ConcreteFunction, device: str) -> Gr
     aliases: dict[str, str] = {}
     _inline(definition.node, "", library, nodes, aliases)
 
-    def resolve(tensor: str) -> str:
-        while tensor in aliases:
-            tensor = aliases[tensor]
-        return tensor
-
-    for node in nodes.values():
-        node.input[:] = [resolve(tensor) for tensor in node.input]
+    _rewire(nodes, aliases)
     placeholders = [tensor.name for tensor in function.inputs]
     inputs = placeholders[: len(placeholders) - len(function.captured_inputs)]
-    outputs = [resolve(tensor.name) for tensor in function.outputs]
+    outputs = [_resolved(tensor.name, aliases) for tensor in function.outputs]
     nodes = _sorted_and_pruned(nodes, [*inputs, *outputs])
     library = functions_called(nodes.values(), library)
     _raise_half_precision(nodes.values(), library)
@@ -48,6 +43,42 @@ def flatten(function: tf.types.experimental.ConcreteFunction, device: str) -> Gr
     return graph
 
 
+def with_branch(graph: Graph, conditional: str, branch: str) -> Graph:
+    """The graph with one branch of a conditional in its place."""
+    node = graph.nodes[conditional]
+    nodes = copy.deepcopy(graph.nodes)
+    aliases: dict[str, str] = {}
+    _inline_call(conditional, node.attr[branch].func.name, node.input[1:], graph.library, nodes, aliases)
+    _rewire(nodes, aliases)
+    outputs = [_resolved(tensor, aliases) for tensor in graph.outputs]
+    nodes = _sorted_and_pruned(nodes, [*graph.inputs, *outputs])
+    return Graph(nodes, functions_called(nodes.values(), graph.library), graph.weights, graph.inputs, outputs)
+
+
+def _resolved(tensor: str, aliases: dict[str, str]) -> str:
+    while tensor in aliases:
+        tensor = aliases[tensor]
+    return tensor
+
+
+def _rewire(nodes: dict[str, Node], aliases: dict[str, str]) -> None:
+    for node in nodes.values():
+        node.input[:] = [_resolved(tensor, aliases) for tensor in node.input]
+
+
+def _inline_call(
+    name: str, function: str, inputs: list[str], library: Library, nodes: dict[str, Node], aliases: dict[str, str]
+) -> None:
+    """Adds a function's ops under `name`, and notes which tensors stand for its arguments and results."""
+    callee = library[function]
+    body, tensor_names = function_def_to_graph_def(callee, include_library_functions=False)
+    _inline(body.node, f"{name}/", library, nodes, aliases)
+    for argument, tensor in zip(callee.signature.input_arg, inputs, strict=True):
+        aliases[f"{name}/{argument.name}:0"] = tensor
+    for index, result in enumerate(callee.signature.output_arg):
+        aliases[f"{name}:{index}"] = f"{name}/{tensor_names[callee.ret[result.name]]}"
+
+
 def _inline(
     source: Iterable[Node], prefix: str, library: Library, nodes: dict[str, Node], aliases: dict[str, str]
 ) -> None:
@@ -56,13 +87,7 @@ def _inline(
         # Control edges only order side effects, and inference needs none.
         inputs = [prefix + (one if ":" in one else f"{one}:0") for one in original.input if one[0] != "^"]
         if original.op in _CALLS:
-            callee = library[original.attr["f"].func.name]
-            body, tensor_names = function_def_to_graph_def(callee, include_library_functions=False)
-            _inline(body.node, f"{name}/", library, nodes, aliases)
-            for argument, tensor in zip(callee.signature.input_arg, inputs, strict=True):
-                aliases[f"{name}/{argument.name}:0"] = tensor
-            for index, result in enumerate(callee.signature.output_arg):
-                aliases[f"{name}:{index}"] = f"{name}/{tensor_names[callee.ret[result.name]]}"
+            _inline_call(name, original.attr["f"].func.name, inputs, library, nodes, aliases)
             continue
         node = nodes[name] = Node(name=name, op=original.op, input=inputs)
         for key, value in original.attr.items():

@@ -6,7 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import gradserve
-from tests.support.eager import assert_close, gradcam, signed_map, stretch
+from tests.support.eager import assert_close, gradcam, signed_map
+from tests.support.fields import over_input
 from tests.support.networks import noise
 
 IMAGE, SERIES = noise(20, 28, 3), noise(64, 3)
@@ -17,7 +18,7 @@ seeds = st.integers(0, 2**31)
 def test_defaults_on_an_image(client, models, name):
     result = client.explain(name, IMAGE)
     expected = gradcam(models["image"], IMAGE, "features", final="final")
-    assert_close(result.heatmap, stretch(expected.map, (20, 28)))
+    assert_close(result.heatmap, over_input(expected.map, models["image"], "features", (20, 28)))
     assert_close(result.outputs, expected.outputs)
     assert (result.layer, result.target, result.predicted) == ("features", expected.target, expected.target)
     assert result.score == pytest.approx(expected.outputs[expected.target], abs=1e-5)
@@ -27,7 +28,9 @@ def test_defaults_on_an_image(client, models, name):
 
 def test_defaults_on_a_series(client, models):
     expected = gradcam(models["series"], SERIES, "features", final="final")
-    assert_close(client.explain("series", SERIES).heatmap, stretch(expected.map, (64,)))
+    assert_close(
+        client.explain("series", SERIES).heatmap, over_input(expected.map, models["series"], "features", (64,))
+    )
 
 
 @given(
@@ -154,5 +157,5 @@ def test_open_lengths_share_a_batch_without_padding(client, models):
     batch = [noise(length, 1, seed=length) for length in (40, 17, 333, 40)]
     for series, result in zip(batch, client.explain_batch("open", batch), strict=True):
         expected = gradcam(models["open"], series, "features", final="final")
-        assert_close(result.heatmap, stretch(expected.map, (len(series),)))
+        assert_close(result.heatmap, over_input(expected.map, models["open"], "features", (len(series),)))
     assert [client.explain("open", series).engine for series in batch[:2]] == ["litert", "graph"]

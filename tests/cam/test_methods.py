@@ -12,7 +12,8 @@ from keras import layers
 import gradserve
 from gradserve_server import Explainer
 from tests.support import zoo
-from tests.support.eager import assert_close, by_method, gradcam, stretch
+from tests.support.eager import assert_close, by_method, gradcam
+from tests.support.fields import over_input
 from tests.support.networks import enliven, noise
 from tests.support.serving import metric, request, serving
 from tests.support.waiting import wait_until
@@ -37,7 +38,7 @@ def test_the_methods_match_numpy_and_differ_from_each_other(server, models, name
     assert metric(server, "gradserve_compilations_total") == compilations
     for method, heatmap in zip(METHODS, maps, strict=True):
         raw = np.maximum(by_method(method, found), 0)
-        assert_close(heatmap, stretch(raw / raw.max(), (20, 28)))
+        assert_close(heatmap, over_input(raw / raw.max(), models["image"], "features", (20, 28)))
     assert min(np.abs(one - other).max() for one, other in itertools.combinations(maps, 2)) > 0.02
 
 

@@ -31,12 +31,22 @@ def along_time(heat, steps):
 
 @pytest.fixture
 def image_options(client):
-    return {"score": "output", "layer": "features", "target": client.explain("image", IMAGES[0]).predicted}
+    return {
+        "score": "output",
+        "align": "stretch",
+        "layer": "features",
+        "target": client.explain("image", IMAGES[0]).predicted,
+    }
 
 
 @pytest.fixture
 def series_options(client):
-    return {"score": "output", "layer": "features", "target": client.explain("series", SERIES).predicted}
+    return {
+        "score": "output",
+        "align": "ends",
+        "layer": "features",
+        "target": client.explain("series", SERIES).predicted,
+    }
 
 
 def test_compute_heatmap_on_an_image(client, models, image_options):
@@ -58,7 +68,7 @@ def test_a_series_is_repeated_over_its_channels(client, models, series_options, 
 
 
 def test_a_series_of_one_channel_is_not_repeated(client, models):
-    result = client.explain("single", SERIES[:, :1], score="output", tile_channels=True)
+    result = client.explain("single", SERIES[:, :1], score="output", align="ends", tile_channels=True)
     heat = output_gradcam(models["single"], SERIES[None, :, :1], "features", result.target)
     assert_close(result.heatmap, along_time(heat, 64))
 

@@ -16,7 +16,8 @@ from gradserve_server.checking.randomising import RandomHeads
 from gradserve_server.checking.verdict import Candidate, Finding, recommend
 from gradserve_server.models.opening import open_model
 from gradserve_server.settings import Limits, ModelSettings
-from tests.support import eager
+from tests.support import eager, zoo
+from tests.support.fields import over_input
 from tests.support.networks import enliven, image_model, noise, series_model
 
 
@@ -41,6 +42,12 @@ def volume_with_an_age():
     return enliven(keras.Model({"age": age, "scan": scan}, layers.Dense(3, "softmax", name="final")(hidden)), None)
 
 
+def image_with_a_thin_margin():
+    """A wide margin would be cold all over, and so leave its order to chance."""
+    steps = [zoo.conv(), zoo.conv("features", padding="same"), layers.MaxPooling2D(), *zoo.classify(layers.Flatten)]
+    return enliven(zoo.stack((20, 28, 3), *steps), None)
+
+
 def series(units, activation):
     return lambda: series_model(units=units, activation=activation)
 
@@ -50,7 +57,7 @@ def side(probability):
 
 
 CASES = {  # The network, its settings, and from its output to each target's score.
-    "image": (image_model, {}, np.asarray),
+    "image": (image_with_a_thin_margin, {}, np.asarray),
     "volume": (volume_with_an_age, {}, np.asarray),
     "logits": (series(4, None), {}, scipy.special.softmax),
     "multilabel logits": (series(4, None), {"task": "multilabel"}, scipy.special.expit),
@@ -80,7 +87,9 @@ def test_deletion_insertion_and_drop_match_eager_keras(case):
     signed = eager.by_method("gradcam++", found)
     assert signed.min() > 0
     channel_axis = 0 if is_volume else -1
-    heat = np.expand_dims(eager.stretch(signed / signed.max(), np.delete(sample.shape, channel_axis)), channel_axis)
+    size = np.delete(sample.shape, channel_axis)
+    heat = signed if is_volume else over_input(signed, network, "features", size)
+    heat = np.expand_dims(heat / signed.max(), channel_axis)
     mean = np.broadcast_to(sample.mean(tuple(np.delete(range(sample.ndim), channel_axis)), keepdims=True), sample.shape)
 
     levels = np.sort(heat, axis=None)[::-1]

@@ -23,7 +23,8 @@ from gradserve.v1 import explain_pb2 as pb
 from gradserve.v1 import explain_pb2_grpc
 from gradserve_server.cli import bench, load
 from tests.support.commands import run_here
-from tests.support.eager import assert_close, gradcam, stretch
+from tests.support.eager import assert_close, gradcam
+from tests.support.fields import over_input
 from tests.support.networks import noise
 from tests.support.serving import metric, serving
 
@@ -82,7 +83,9 @@ def test_it_counts_what_the_server_counts(server, pace, kind, rpc):
 @pytest.mark.parametrize("stream", [False, True])
 def test_answers_under_load_are_right_and_refusals_are_counted(server, models, stream):
     sample, plan = noise(64, 3), load.Load(0.2, callers=3, stream=stream)
-    expected = stretch(gradcam(models["series"], sample, "features", final="final").map, (64,))
+    expected = over_input(
+        gradcam(models["series"], sample, "features", final="final").map, models["series"], "features", (64,)
+    )
     outcome = load.apply(plan, server.channel, bench.make_request("series", {"": sample}))
     assert outcome.last_replies
     for reply in outcome.last_replies:

@@ -15,7 +15,8 @@ import pytest
 from PIL import Image
 
 from tests.conftest import LABELS
-from tests.support.eager import assert_close, gradcam, stretch
+from tests.support.eager import assert_close, gradcam
+from tests.support.fields import over_input
 from tests.support.networks import image_model, noise, series_model
 from tests.support.serving import serving
 
@@ -78,7 +79,7 @@ def run(*command, cwd=None):
 
 def assert_right(network, sample, target, score, heatmap):
     expected = gradcam(network, sample, "features", final="final", target=target)
-    assert_close(heatmap, stretch(expected.map, sample.shape[:-1]))
+    assert_close(heatmap, over_input(expected.map, network, "features", sample.shape[:-1]))
     assert score == pytest.approx(expected.outputs[target], abs=1e-5)
 
 

@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 import gradserve
-from tests.support.eager import assert_close, gradcam, stretch
+from tests.support.eager import assert_close, gradcam
+from tests.support.fields import over_input
 from tests.support.networks import noise
 
 SERIES = np.round(noise(64, 3) * 8)
@@ -71,7 +72,9 @@ def test_every_call_agrees_with_eager_tensorflow(either, models):
         for result, expected in zip(results, found, strict=True):
             assert result.options.target == target
             assert_close(result.outputs, expected.outputs)
-            np.testing.assert_allclose(result.heatmap, stretch(expected.map, (64,)), atol=1e-4)
+            np.testing.assert_allclose(
+                result.heatmap, over_input(expected.map, models["series"], "features", (64,)), atol=1e-4
+            )
     assert any(one.map.any() for one in found)
     assert either.get_model("series") in either.list_models()
     with pytest.raises(gradserve.NotFound):

@@ -16,7 +16,8 @@ from gradserve_server import Explainer
 from gradserve_server.cli.child import ChildServer
 from tests.support import zoo
 from tests.support.commands import run_here
-from tests.support.eager import assert_close, gradcam, stretch
+from tests.support.eager import assert_close, gradcam
+from tests.support.fields import over_input
 from tests.support.networks import enliven, noise, series_model
 
 ROOT = Path(__file__).parents[2]
@@ -69,7 +70,7 @@ def address(networks, tmp_path_factory):
 
 
 def expected_map(network, sample):
-    return stretch(gradcam(network, sample, "features", final="final").map, sample.shape[:-1])
+    return over_input(gradcam(network, sample, "features", final="final").map, network, "features", sample.shape[:-1])
 
 
 def test_the_quickstart_goes_from_files_to_pictures(address, networks):

@@ -313,7 +313,7 @@ def test_xla_is_one_computation_with_resident_weights_and_small_results():
     program = tf.function(function.concrete, jit_compile=True).experimental_get_compiler_ir(*given)("hlo")
     arguments, results = re.search(r"entry_computation_layout=\{\((.*)\)->\((.*)\)\}", program).groups()
     assert {"f32[1,20,28,3]", "f32[3,3,3,6]", "f32[120,16]"} <= set(re.findall(r"f32\[.*?\]", arguments))
-    assert re.findall(r"f32\[(.*?)\]", results) == ["1,7,11", "1,2", "1,5", "1,5"]
+    assert re.findall(r"f32\[(.*?)\]", results) == ["1,7,11", "1,3", "1,5", "1,5"]
 
 
 ON_A_SECOND_DEVICE = """

@@ -83,7 +83,7 @@ def test_the_map_matches_eager(client, built, name, eager_functions):
     assert result.layer == (case.default or case.layer)
     assert_close(result.heatmap, raw)
     assert_close(result.named_outputs[result.options.output], expected.outputs)
-    for resized in client.explain_batch(name, [case.sample] * 3, **options):
+    for resized in client.explain_batch(name, [case.sample] * 3, align="stretch", **options):
         assert_close(resized.heatmap, stretch(raw / raw.max(), case.size))
     for method in ("hirescam", "ablationcam"):  # One needs each gradient in its place, the other each channel.
         signed, _ = signed_map(client.explain, name, case.sample, method=method, **case.options)

@@ -16,7 +16,8 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoRe
 
 import gradserve
 from gradserve.v1 import explain_pb2 as pb
-from tests.support.eager import assert_close, gradcam, stretch
+from tests.support.eager import assert_close, gradcam
+from tests.support.fields import over_input
 from tests.support.networks import noise
 from tests.support.serving import metric, request, samples
 
@@ -45,7 +46,12 @@ def test_a_freshly_generated_stub_gets_the_same_answer(server, models, tmp_path,
         subprocess.check_output(command, cwd=tmp_path, input=json.dumps(SERIES.ravel().tolist()), text=True)
     )
     np.testing.assert_array_equal(heatmap, server.client.explain("series", SERIES).heatmap)
-    assert_close(np.array(heatmap), stretch(gradcam(models["series"], SERIES, "features", final="final").map, (64,)))
+    assert_close(
+        np.array(heatmap),
+        over_input(
+            gradcam(models["series"], SERIES, "features", final="final").map, models["series"], "features", (64,)
+        ),
+    )
 
 
 def test_a_reply_can_be_audited(server):
@@ -54,7 +60,7 @@ def test_a_reply_can_be_audited(server):
     assert (reply.request_id, reply.model, reply.model_version) == ("mine", "series", 1)
     assert (reply.fingerprint, reply.engine) == (info.fingerprint, info.engine)
     resolved = {"layer": "features", "output": "final", "method": "gradcam", "score": "logit", "format": "float32"}
-    assert reply.options == pb.Options(normalize=True, resize=True, **resolved)
+    assert reply.options == pb.Options(normalize=True, resize=True, align="field", **resolved)
     assert len({server.client.explain("series", SERIES).request_id for _ in range(3)}) == 3
 
 

@@ -126,10 +126,10 @@ def by_method(method, found):
 
 
 def stretch(values, size):
-    """Linear interpolation by the book: ends aligned for one axis, half-pixel centres for more."""
+    """Linear interpolation by the book, with half-pixel centres."""
     for axis, length in enumerate(size):
         count = values.shape[axis]
-        at = np.linspace(0, count - 1, length) if len(size) == 1 else (np.arange(length) + 0.5) * count / length - 0.5
+        at = (np.arange(length) + 0.5) * count / length - 0.5
         values = np.apply_along_axis(lambda line, at=at: np.interp(at, np.arange(len(line)), line), axis, values)
     return values
 

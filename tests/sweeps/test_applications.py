@@ -7,6 +7,7 @@ import pytest
 from keras import layers
 
 from tests.support.eager import assert_close, find, gradcam, signed_map, stretch
+from tests.support.fields import over_input
 from tests.support.networks import enliven
 from tests.support.serving import serving
 
@@ -45,9 +46,12 @@ def check(model, image, layer, final, folder, view=None):
         resized = server.client.explain("m", image)
     expected = gradcam(model, image, layer, final=final, view=view)
     error = np.abs(actual - expected.signed).max() / np.abs(expected.signed).max()
-    print(f"\n{folder.name}: {resized.layer} on {resized.engine}, error {error:.1e}")
+    print(f"\n{folder.name}: {resized.layer} on {resized.engine}, {resized.options.align}, error {error:.1e}")
     assert_close(actual, expected.signed)
-    assert_close(resized.heatmap, stretch(expected.map, image.shape[:2]))
+    if view:  # Patches tile the image.
+        assert_close(resized.heatmap, stretch(expected.map, image.shape[:2]))
+    else:
+        assert_close(resized.heatmap, over_input(expected.map, model, layer, image.shape[:2]))
     return resized.layer
 
 

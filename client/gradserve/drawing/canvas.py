@@ -51,11 +51,15 @@ def captioned(body: Array, one: Map, options: Options, note: str, colours: Array
 
     # The index stays whole, since the font lacks some scripts.
     rival = "" if options.contrast is None else f" rather than {options.contrast}"
-    facts = f"similarity {one.score:.3g}" if one.target < 0 else f"class {one.target}{rival}, score {one.score:.3g}"
+    score = f"{one.score_kind} {one.score:.3g}"
+    facts = f"similarity {one.score:.3g}" if one.target < 0 else f"class {one.target}{rival}, {score}"
     facts = f"AGAINST {facts}" if options.counterfactual else facts
     room = width - 2 * _MARGIN
     title = f"{shortened(one.label, room - text_width(f'_· {facts}_', 16), 16)} · {facts}" if one.label else facts
     write(pixels, title, _MARGIN, 20, 16, WHITE)
+    if one.no_gradient:
+        write(pixels, shortened(f"No gradient reaches layer {one.layer}.", room, 13), _MARGIN, 39, 13, OUTLINE)
+        return pixels
     if one.blank:
         write(
             pixels,

@@ -11,6 +11,8 @@ from gradserve.errors import InvalidArgument
 from gradserve.results import Array, Box, Map, Region
 from gradserve.samples import Sample, as_array
 
+_VOLUME_SIDE = 128
+
 
 @dataclass(frozen=True, slots=True)
 class Scene:
@@ -48,14 +50,33 @@ def compose(one: Map, sample: Sample | None, box: Box | None, side: int) -> Scen
     if sample is None or heat.ndim != len(axes):
         # Regions are in the sample's coordinates unless the map has no place on it.
         return Scene(heat, peak, regions=() if axes else one.regions)
+    if one.spans:
+        heat = _over_whole_axes(heat, one.spans, side)
     if isinstance(sample, bytes | bytearray):
         if heat.ndim != 2:
             return Scene(heat, peak)
         pixels, reduction = images.preview(bytes(sample), side)
         return Scene(heat, peak, pixels, one.regions, box, True, reduction)
     values = _positions_first(as_array(sample), axes, heat.shape)
-    is_whole = values.shape[: heat.ndim] == heat.shape
+    is_whole = bool(one.spans) or values.shape[: heat.ndim] == heat.shape
     return Scene(heat, peak, values, one.regions, None if is_whole else box)
+
+
+def _over_whole_axes(heat: Array, spans: tuple[tuple[float, float], ...], side: int) -> Array:
+    """Spreads a layer's cells over their span of each axis, and leaves the rest cold."""
+    for axis, (start, stop) in enumerate(spans):
+        cells = heat.shape[axis]
+        if math.isclose(start, 0, abs_tol=1e-6) and math.isclose(stop, 1, abs_tol=1e-6):
+            continue
+        length = max(round(cells / (stop - start)), side if heat.ndim < 3 else _VOLUME_SIDE)
+        places = ((np.arange(length) + 0.5) / length - start) / (stop - start) * cells - 0.5
+        before = np.floor(places).astype(int)
+        column = (-1,) + (1,) * (heat.ndim - axis - 1)
+        weight = (places - before).astype(np.float32).reshape(column)
+        inside = ((places > -0.5) & (places < cells - 0.5)).reshape(column)
+        spread = heat.take(before, axis, mode="clip") * (1 - weight) + heat.take(before + 1, axis, mode="clip") * weight
+        heat = spread * inside
+    return heat
 
 
 def _positions_first(array: Array, axes: tuple[int, ...], heat_shape: tuple[int, ...]) -> Array:

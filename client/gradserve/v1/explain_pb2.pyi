@@ -181,6 +181,8 @@ class Options(_message.Message):
     SIMILAR_TO_FIELD_NUMBER: _builtins.int
     REGIONS_FIELD_NUMBER: _builtins.int
     FORMAT_FIELD_NUMBER: _builtins.int
+    ALIGN_FIELD_NUMBER: _builtins.int
+    SAMPLE_TARGETS_FIELD_NUMBER: _builtins.int
     layer: _builtins.str
     """The layer: its name where that is unique, else a "/" path. Default: the
     model's default layer. An unknown name is INVALID_ARGUMENT.
@@ -201,7 +203,9 @@ class Options(_message.Message):
     """
     score: _builtins.str
     """What to differentiate: "logit" (default) skips a final softmax or sigmoid;
-    "output" takes the output as the model gives it.
+    "output" takes the output as the model gives it. The reply says what was
+    used: "combined_logits" where the output joins several softmaxes or
+    sigmoids, and "output" where it has no logits.
     """
     counterfactual: _builtins.bool
     """Negate the gradient, to show the evidence against the target. Default false."""
@@ -228,6 +232,12 @@ class Options(_message.Message):
     (INVALID_ARGUMENT unless normalised); "png" or "jpeg", drawn over the input
     in Map.picture; or "none", for regions or the prediction alone.
     """
+    align: _builtins.str
+    """Where a resized map puts the layer's cells: "field", each at the centre of
+    the input that it sees; "stretch", evenly, with half-pixel centres; or
+    "ends", with the first and last at the input's ends. Default: "stretch" if
+    that leaves every cell within half a cell of its centre, else "field".
+    """
     @_builtins.property
     def mask(self) -> Global___Tensor:
         """Segmentation only: the output positions whose logits are summed (non-zero
@@ -244,7 +254,8 @@ class Options(_message.Message):
     @_builtins.property
     def targets(self) -> _containers.RepeatedCompositeFieldContainer[Global___Target]:
         """Several classes, each with its own map. INVALID_ARGUMENT together with a
-        single target or top_k.
+        single target or top_k, or if a batch names one class twice: every sample
+        gets a map for each of these. See sample_targets.
         """
 
     @_builtins.property
@@ -259,6 +270,12 @@ class Options(_message.Message):
         """Explain the cosine similarity of the output to this vector, which has the
         output's size. INVALID_ARGUMENT if it is all zeros, or together with a
         target, top_k or contrast.
+        """
+
+    @_builtins.property
+    def sample_targets(self) -> _containers.RepeatedCompositeFieldContainer[Global___Target]:
+        """One class for each sample, in order. INVALID_ARGUMENT if their numbers
+        differ, or together with a target, targets, top_k or similar_to.
         """
 
     def __init__(
@@ -283,10 +300,12 @@ class Options(_message.Message):
         similar_to: Global___Tensor | None = ...,
         regions: _builtins.float = ...,
         format: _builtins.str = ...,
+        align: _builtins.str = ...,
+        sample_targets: _abc.Iterable[Global___Target] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_normalize", b"_normalize", "_resize", b"_resize", "_top_k", b"_top_k", "contrast", b"contrast", "mask", b"mask", "normalize", b"normalize", "resize", b"resize", "similar_to", b"similar_to", "target", b"target", "target_index", b"target_index", "target_label", b"target_label", "top_k", b"top_k"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_normalize", b"_normalize", "_resize", b"_resize", "_top_k", b"_top_k", "contrast", b"contrast", "counterfactual", b"counterfactual", "format", b"format", "layer", b"layer", "layers", b"layers", "mask", b"mask", "method", b"method", "normalize", b"normalize", "output", b"output", "preprocessed", b"preprocessed", "regions", b"regions", "resize", b"resize", "score", b"score", "similar_to", b"similar_to", "target", b"target", "target_index", b"target_index", "target_label", b"target_label", "targets", b"targets", "tile_channels", b"tile_channels", "top_k", b"top_k"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_normalize", b"_normalize", "_resize", b"_resize", "_top_k", b"_top_k", "align", b"align", "contrast", b"contrast", "counterfactual", b"counterfactual", "format", b"format", "layer", b"layer", "layers", b"layers", "mask", b"mask", "method", b"method", "normalize", b"normalize", "output", b"output", "preprocessed", b"preprocessed", "regions", b"regions", "resize", b"resize", "sample_targets", b"sample_targets", "score", b"score", "similar_to", b"similar_to", "target", b"target", "target_index", b"target_index", "target_label", b"target_label", "targets", b"targets", "tile_channels", b"tile_channels", "top_k", b"top_k"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__normalize: _TypeAlias = _typing.Literal["normalize"]  # noqa: Y015
     _WhichOneofArgType__normalize: _TypeAlias = _typing.Literal["_normalize", b"_normalize"]  # noqa: Y015
@@ -480,6 +499,32 @@ class Region(_message.Message):
 Global___Region: _TypeAlias = Region  # noqa: Y015
 
 @_typing.final
+class Span(_message.Message):
+    """A stretch of one axis, where 0 is its start and 1 is its end."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    START_FIELD_NUMBER: _builtins.int
+    STOP_FIELD_NUMBER: _builtins.int
+    start: _builtins.float
+    """May be below 0, where a model pads its input."""
+    stop: _builtins.float
+    """May be above 1."""
+    def __init__(
+        self,
+        *,
+        start: _builtins.float = ...,
+        stop: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["start", b"start", "stop", b"stop"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Span: _TypeAlias = Span  # noqa: Y015
+
+@_typing.final
 class Map(_message.Message):
     """Where the model looked for one class, at one layer."""
 
@@ -495,6 +540,10 @@ class Map(_message.Message):
     AXES_FIELD_NUMBER: _builtins.int
     REGIONS_FIELD_NUMBER: _builtins.int
     PICTURE_FIELD_NUMBER: _builtins.int
+    ALIGN_FIELD_NUMBER: _builtins.int
+    SPANS_FIELD_NUMBER: _builtins.int
+    SCORE_KIND_FIELD_NUMBER: _builtins.int
+    NO_GRADIENT_FIELD_NUMBER: _builtins.int
     target: _builtins.int
     """The class explained, or -1 for a similarity."""
     label: _builtins.str
@@ -505,13 +554,23 @@ class Map(_message.Message):
     similarity, the cosine.
     """
     blank: _builtins.bool
-    """Nothing was positive, so the map is all zeros."""
+    """Nothing was positive, so the map is all zeros. See also no_gradient."""
     layer: _builtins.str
     """The layer explained."""
     input: _builtins.str
     """The name of the input that the map lies over."""
     picture: _builtins.bytes
     """The picture file, if Options.format is "png" or "jpeg"."""
+    align: _builtins.str
+    """The alignment used: see Options.align. Empty if `axes` is."""
+    score_kind: _builtins.str
+    """What `score` is: "probability", "log-probability", "logit", "similarity" or,
+    for a regression and any other output, "value".
+    """
+    no_gradient: _builtins.bool
+    """The map is all zeros because this score has no gradient at this layer. It
+    says nothing about the evidence, so it is not `blank`. Try an earlier layer.
+    """
     @_builtins.property
     def heatmap(self) -> Global___Tensor:
         """The map, never negative or NaN. Set if Options.format is "float32" or "uint8"."""
@@ -526,6 +585,12 @@ class Map(_message.Message):
     def regions(self) -> _containers.RepeatedCompositeFieldContainer[Global___Region]:
         """If Options.regions is set: at most 100, the largest share first."""
 
+    @_builtins.property
+    def spans(self) -> _containers.RepeatedCompositeFieldContainer[Global___Span]:
+        """For a map at the layer's resolution: on each of `axes`, the part of a
+        resized map that its cells cover. Empty for a resized map.
+        """
+
     def __init__(
         self,
         *,
@@ -539,10 +604,14 @@ class Map(_message.Message):
         axes: _abc.Iterable[_builtins.int] | None = ...,
         regions: _abc.Iterable[Global___Region] | None = ...,
         picture: _builtins.bytes = ...,
+        align: _builtins.str = ...,
+        spans: _abc.Iterable[Global___Span] | None = ...,
+        score_kind: _builtins.str = ...,
+        no_gradient: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["heatmap", b"heatmap"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["axes", b"axes", "blank", b"blank", "heatmap", b"heatmap", "input", b"input", "label", b"label", "layer", b"layer", "picture", b"picture", "regions", b"regions", "score", b"score", "target", b"target"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["align", b"align", "axes", b"axes", "blank", b"blank", "heatmap", b"heatmap", "input", b"input", "label", b"label", "layer", b"layer", "no_gradient", b"no_gradient", "picture", b"picture", "regions", b"regions", "score", b"score", "score_kind", b"score_kind", "spans", b"spans", "target", b"target"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -660,6 +729,7 @@ class ExplainResponse(_message.Message):
     def options(self) -> Global___Options:
         """The options with defaults filled in, less the tensors. `resize` is false,
         for every map, if any layer's positions cannot be laid over the input.
+        `align` is empty unless all maps have the same.
         """
 
     def __init__(

@@ -1,13 +1,15 @@
 """Which number is explained: from a model's output to the seed of its gradient."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 import tensorflow as tf
 
 Task = Literal["classification", "multilabel", "binary", "regression", "segmentation"]
 TOP_CLASS = NO_CLASS = -1
+FOREGROUND = -2
+"""As a target: the top class other than 0, if any position has one."""
 # Below this, the angle to a vector is mostly rounding, and a map of it would be noise.
 _SMALLEST_ANGLE = 1e-3
 
@@ -44,6 +46,8 @@ class Scoring:
     threshold: float
     dense: bool
     """Whether there is a prediction at each of several positions."""
+    ranks_by_output: bool = field(default=False, repr=False)
+    """Whether the logits may favour another class than the output does, as those of an ensemble can."""
 
     @property
     def two_sided(self) -> bool:
@@ -67,12 +71,7 @@ class Scoring:
         `mask` is (batch, position, 1), with negative values where a sample has none. `vector` is (batch, unit), of
         length 1, or 0 where a sample has none.
         """
-        margins = logits
-        if self.two_sided or self.activation == "Sigmoid":
-            margins = logits - math.log(self.threshold / (1 - self.threshold))
-        if self.two_sided:
-            positive = tf.cast(margins >= 0, tf.float32)
-            margins = tf.concat([1 - positive, positive], axis=2)
+        margins = self._margins(logits, outputs)
         outputs = self._by_class(outputs)
 
         if self.dense and self.task != "regression":
@@ -82,7 +81,12 @@ class Scoring:
             members, ranking = None, tf.reduce_sum(margins, axis=1)
         classes = tf.range(self.classes, dtype=tf.float32)
         is_rival = tf.reshape(asked.rival, [-1, 1]) == classes
-        top = tf.argmax(tf.where(is_rival, tf.float32.min, ranking), axis=1, output_type=tf.int32)
+        candidates = tf.where(is_rival, tf.float32.min, ranking)
+        if members is not None:
+            # Half a position beats every class that has none, and loses to every class that has one.
+            skips_background = (tf.reshape(asked.target, [-1, 1]) == FOREGROUND) & (classes == 0)
+            candidates = tf.where(skips_background, tf.minimum(candidates, 0.5), candidates)
+        top = tf.argmax(candidates, axis=1, output_type=tf.int32)
         target = tf.where(asked.target < 0, tf.cast(top, tf.float32), asked.target)
         # The positions and the class that count: (batch, position, class).
         chosen = tf.cast(target[:, None, None] == classes, tf.float32)
@@ -111,6 +115,17 @@ class Scoring:
         if self.is_vector:
             of_outputs = tf.where(chosen.target == NO_CLASS, _cosine(outputs[:, 0], vector)[0], of_outputs)
         return asked.logit_weight * of_logits + asked.output_weight * of_outputs
+
+    def _margins(self, logits: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
+        """Higher for a better class. Where there is a threshold, it is at 0."""
+        margins = outputs if self.ranks_by_output else logits
+        if self.two_sided or self.activation == "Sigmoid":
+            is_probability = self.ranks_by_output and self.activation
+            margins -= self.threshold if is_probability else math.log(self.threshold / (1 - self.threshold))
+        if not self.two_sided:
+            return margins
+        positive = tf.cast(margins >= 0, tf.float32)
+        return tf.concat([1 - positive, positive], axis=2)
 
     def _by_class(self, outputs: tf.Tensor) -> tf.Tensor:
         if not self.two_sided:

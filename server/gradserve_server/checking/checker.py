@@ -16,14 +16,15 @@ from gradserve_server.cam.methods import ABLATION, DEFAULT_METHOD, METHODS
 from gradserve_server.checking import measures
 from gradserve_server.checking.randomising import RandomHeads
 from gradserve_server.checking.verdict import RANDOM, Candidate, Finding
-from gradserve_server.engines.runner import Answer, GoOn, Runner, Work
+from gradserve_server.engines.runner import Answer, GoOn, RawMap, Runner, Work
 from gradserve_server.models.cutting import cut
 from gradserve_server.models.inputs import Prepared
 from gradserve_server.models.jobs import Job
 from gradserve_server.models.layers import Layer
 from gradserve_server.models.model import Model
-from gradserve_server.models.placement import Placement
+from gradserve_server.models.placement import Overlay, Placement
 from gradserve_server.models.plans import Plan
+from gradserve_server.models.presenting import own_map
 
 _ABLATION_SECONDS = 3.0
 _RANDOM_MAPS = 2
@@ -47,6 +48,7 @@ class Checker:
             if (route := (self._output, layer)) not in model.runners:
                 program = cut(model.name, model.analysis, *route, model.device)
                 model.runners[route] = Runner(program, model.analysis.probe)
+        self._placements = {layer: Placement(layer, model.inputs, self._output.reach(layer)) for layer in layers}
         self._heads = RandomHeads(model, layers)
         self._randomised = {one: self._heads.runner(one, model.runners[self._output, one].program) for one in layers}
         self.engines: set[str] = set()
@@ -111,15 +113,11 @@ class Checker:
 
     def _occlusion(self, layer: Layer, work: Work) -> tuple[measures.Occlusion, Callable[[Array], Array]]:
         """Returns a function that lays a map over the input, too. The model's other inputs stay whole."""
-        placement = Placement(layer, self._model.inputs)
-        prepared = [Prepared(array, array.shape) for array in work.inputs]
-        if not (axes := placement.axes(prepared)):
-            raise InvalidArgument(
-                f"At this size, layer {layer.name!r} cannot be laid over the input. List the size first in `shapes`."
-            )
-        sample = placement.sent(prepared).array
+        placement, overlay = self._overlay(layer, work, self._answer(layer, work).maps[0].heatmap)
+        axes = placement.axes
+        sent = placement.sent([Prepared(array, array.shape) for array in work.inputs])
+        sample = sent.array
         shape = [size if axis in axes else 1 for axis, size in enumerate(sample.shape)]
-        place = self._model.analysis.traced.output_names.index(self._output.name)
 
         def score(altered: Array) -> float:
             inputs = [altered if array is sample else array for array in work.inputs]
@@ -128,10 +126,10 @@ class Checker:
             except InvalidArgument as error:
                 raise InvalidArgument(f"With part or all of it replaced by its mean: {error}") from None
             found = answer.maps[0]
-            return measures.comparable_score(self._output.scoring, found.score, found.target, answer.outputs[place])
+            return measures.comparable_score(self._output.scoring, found.score, found.target, answer.ranking)
 
         def over_input(heatmap: Array) -> Array:
-            return placement.place(heatmap, prepared, Options(), None).reshape(shape)
+            return overlay.resized(heatmap, placement.frames(sent)).reshape(shape)
 
         return measures.Occlusion(sample, axes, score), over_input
 
@@ -147,14 +145,27 @@ class Checker:
     def _change(self, layer: Layer, work: Work, heatmap: Array) -> float:
         if (runner := self._randomised[layer]) is None or not heatmap.any():
             return math.nan
-        other = runner.run([work], lambda: None)[0].maps[0].heatmap
+        other = self._as_served(layer, work, runner.run([work], lambda: None)[0].maps[0])
         return measures.change(heatmap, other) if np.isfinite(other).all() else math.nan
 
     def _asking(self, work: Work, **options: Any) -> Work:
         return work._replace(ask=Plan(self._model, Options(**options)).ask)
 
     def _heatmap(self, layer: Layer, work: Work) -> Array:
-        return self._answer(layer, work).maps[0].heatmap
+        return self._as_served(layer, work, self._answer(layer, work).maps[0])
+
+    def _as_served(self, layer: Layer, work: Work, raw: RawMap) -> Array:
+        _, overlay = self._overlay(layer, work, raw.heatmap)
+        return own_map(raw, overlay, normalize=work.ask.question.normalize)[0]
+
+    def _overlay(self, layer: Layer, work: Work, heatmap: Array) -> tuple[Placement, Overlay]:
+        placement = self._placements[layer]
+        overlay = placement.overlay(work.shapes, heatmap.shape)
+        if overlay is None:
+            raise InvalidArgument(
+                f"At this size, layer {layer.name!r} cannot be laid over the input. List the size first in `shapes`."
+            )
+        return placement, overlay
 
     def _answer(self, layer: Layer, work: Work, go_on: GoOn = lambda: None) -> Answer:
         (answer,) = self._model.compute((self._output, layer), [work], go_on)

@@ -13,12 +13,12 @@ from gradserve_server.cam.scores import Scoring
 STEPS = 8
 
 
-def comparable_score(scoring: Scoring, score: float, target: int, output: Array) -> float:
+def comparable_score(scoring: Scoring, score: float, target: int, logits: Array) -> float:
     """The target's probability, whether or not the model ends in an activation. A regression keeps its value."""
     if scoring.activation or scoring.task == "regression":
         return score
     if scoring.task == "classification":
-        return float(scipy.special.softmax(output.ravel().astype(np.float64))[target])
+        return float(scipy.special.softmax(logits.astype(np.float64))[target])
     return float(scipy.special.expit(score))
 
 

@@ -74,10 +74,10 @@ def _find_model(client: Client, arguments: argparse.Namespace) -> ModelInfo:
 
 
 def _options(arguments: argparse.Namespace) -> dict[str, Any]:
-    """Each option has a flag of its own name."""
+    """Each option has a flag of its own name, but for `sample_targets`, since files are sent one by one."""
     options = {}
     for option in dataclasses.fields(Options):
-        value = getattr(arguments, option.name)
+        value = getattr(arguments, option.name, None)
         if isinstance(value, Path):
             try:
                 (value,) = arrays.load(value, [option.name])

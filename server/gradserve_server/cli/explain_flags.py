@@ -37,6 +37,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--regions", type=float, nargs="?", const=True, default=0, metavar="FRACTION", help=regions)
     add("--no-normalize", dest="normalize", action="store_false", help="do not divide the map by its peak")
     add("--no-resize", dest="resize", action="store_false", help="keep the map at the layer's resolution")
+    add("--align", choices=["field", "stretch", "ends"], help="where a resized map puts its cells; default: chosen")
     add("--tile-channels", action="store_true", help="repeat the map along the input's channels")
     add("--preprocessed", action="store_true", help="skip the model's preprocessing")
 

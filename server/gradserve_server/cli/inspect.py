@@ -6,6 +6,7 @@ import logging
 from collections.abc import Sequence
 
 from gradserve import ModelInfo
+from gradserve_server import runtime
 from gradserve_server.cli.sources import find_model
 from gradserve_server.engines import conversion, race
 from gradserve_server.models.inputs import show
@@ -25,6 +26,7 @@ def run(arguments: argparse.Namespace) -> None:
 def open_source(arguments: argparse.Namespace) -> Model:
     """Opens a source, or the model of that name or source in the settings file, without building its engines."""
     logging.getLogger("tensorflow").setLevel(logging.ERROR)
+    runtime.configure_process()
     name, settings, folder = find_model(arguments)
     own = settings.models[name]
     return open_model(name, own.source, own, settings.limits, folder, warm=False)

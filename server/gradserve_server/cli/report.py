@@ -35,10 +35,11 @@ class Report:
 
     def success(self, file: str, index: int | None, result: Result, maps: list[Saved]) -> None:
         if not (self._as_json or self.explained):
-            self._print_row("FILE", "TARGET", "LABEL", "SCORE", "RESULT")
+            self._print_row("FILE", "TARGET", "LABEL", result.score_kind.upper(), "RESULT")
         for one, heatmap_path, picture_path in maps:
             if not self._as_json:
                 where = f"{picture_path or heatmap_path}{' (blank map)' * one.blank}"
+                where += " (no gradient at this layer)" if one.no_gradient else ""
                 where += f" (layer {one.layer})" * (len(result.options.layers) > 1)
                 where += f" (top region {_extent(one.regions[0])}, of {len(one.regions)})" if one.regions else ""
                 target = "-" if one.target < 0 else str(one.target)
@@ -49,7 +50,10 @@ class Report:
                 file,
                 index,
                 **dict(zip(_ALWAYS, (one.target, one.label, one.score, *paths), strict=True)),
+                score_kind=one.score_kind,
                 blank=one.blank,
+                no_gradient=one.no_gradient,
+                align=one.align,
                 layer=one.layer,
                 method=result.options.method,
                 counterfactual=result.options.counterfactual,
@@ -87,7 +91,7 @@ class Report:
 
     def _print_row(self, file: str, target: str, label: str, score: str, where: str) -> None:
         file, label, where = map(_printable, (file, label, where))
-        self._print(f"{file:{self._file_width}}  {target:>6}  {label:{self._label_width}}  {score:>9}  {where}")
+        self._print(f"{file:{self._file_width}}  {target:>6}  {label:{self._label_width}}  {score:>11}  {where}")
 
     def _print_object(self, file: str, index: int | None, **fields: Any) -> None:
         self._print(json.dumps({"file": file, "index": index, **fields}))

@@ -117,10 +117,10 @@ def answers_on_host(results: list[tf.Tensor], views: bool) -> list[Any]:
 
 @functools.cache
 def method_function(method: str, device: str) -> Function:
-    """From two views and each sample's `normalize` to flat maps. It knows no model, so all of them share it."""
+    """From the views and each sample's `normalize` to flat maps. It knows no model, so all of them share it."""
 
-    def maps(activations: tf.Tensor, gradients: tf.Tensor, normalize: tf.Tensor) -> tf.Tensor:
-        return rectify(METHODS[method](activations, gradients), normalize[:, None])
+    def maps(reached: tf.Tensor, activations: tf.Tensor, gradients: tf.Tensor, normalize: tf.Tensor) -> tf.Tensor:
+        return rectify(METHODS[method](activations, gradients) * reached, normalize[:, None])
 
     view = tf.TensorSpec((None, None, None))
-    return Function(traced(maps, [view, view, tf.TensorSpec([None])], device), device)
+    return Function(traced(maps, [tf.TensorSpec((None, None)), view, view, tf.TensorSpec([None])], device), device)

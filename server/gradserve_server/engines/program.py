@@ -15,8 +15,8 @@ from gradserve_server.cam.scores import Question
 Cut = Sequence[Any]
 """The layer's activations, and whatever else the head reads: arrays, or tensors on the device."""
 Head = Callable[[Cut, Array, bool], list[Any]]
-"""From a cut and questions to the answers and then, if asked, the two views."""
-VIEWS = 2
+"""From a cut and questions to the answers and then, if asked, the three views."""
+VIEWS = 3
 _TIMING_SECONDS = 0.05
 _TIMING_RUNS = range(3, 100)
 _HEAD_TOLERANCE = 5e-5
@@ -31,8 +31,12 @@ class Halves(Protocol):
     def head(
         self, cut: Cut, questions: tf.Tensor, mask: tf.Tensor | None = None, vector: tf.Tensor | None = None
     ) -> list[tf.Tensor]:
-        """The answers, which are Grad-CAM's maps, (target, score, stray ids...), the ranking and every output. Then
-        the views, which are the activations and their gradients as (batch, position, channel)."""
+        """Returns the answers, and then the views.
+
+        The answers are Grad-CAM's maps, (target, score, whether there is no gradient, stray ids...), the ranking and
+        every output. The views are 1 at the positions that are not masked, as (batch, position or 1), and the
+        activations and their gradients, as (batch, position, channel).
+        """
 
     def ablated(
         self, cut: Cut, question: tf.Tensor, mask: tf.Tensor, vector: tf.Tensor, dropped: tf.Tensor

@@ -59,6 +59,7 @@ class RawMap(NamedTuple):
     target: int
     score: float
     peak: float
+    no_gradient: bool
 
 
 class Answer(NamedTuple):
@@ -152,11 +153,11 @@ class Runner:
             results = self.plain.head(cut, questions, method != DEFAULT_METHOD, mask, vector)
         if method == DEFAULT_METHOD:
             return results
-        activations, evidence = results[-VIEWS:]
+        reached, activations, evidence = results[-VIEWS:]
         if method == ABLATION:
             questions = np.column_stack([results[1][:, 0], questions[:, 1:]])  # A near tie must not change the class.
             evidence = self._ablation.scores(cut, questions, mask, vector, go_on)[None, None]
-        (maps,) = method_function(method, self.program.device)(activations, evidence, questions[:, _NORMALIZE])
+        (maps,) = method_function(method, self.program.device)(reached, activations, evidence, questions[:, _NORMALIZE])
         return [maps.numpy().reshape(results[0].shape), *results[1:-VIEWS]]
 
 
@@ -165,12 +166,12 @@ def _answers(results: list[Array], count: int) -> list[Answer]:
     peaks = maps.reshape(len(maps), -1).max(axis=1, initial=-np.inf).tolist()
     return [
         Answer(
-            [RawMap(maps[row], int(target), score, peaks[row])],
+            [RawMap(maps[row], int(target), score, peaks[row], bool(no_gradient))],
             rankings[row],
             [output[row] for output in outputs],
             stray_ids,
         )
-        for row, (target, score, *stray_ids) in enumerate(summaries[:count].tolist())
+        for row, (target, score, no_gradient, *stray_ids) in enumerate(summaries[:count].tolist())
     ]
 
 
@@ -189,4 +190,4 @@ def _stack(arrays: Sequence[Array]) -> Array:
 def _warm_methods(device: str) -> None:
     view = np.ones((1, 1, 1), np.float32)
     for method in METHODS.keys() - {DEFAULT_METHOD}:
-        method_function(method, device)(view, np.tile(view, 1 + (method == ABLATION)), view[0, 0])
+        method_function(method, device)(view[0], view, np.tile(view, 1 + (method == ABLATION)), view[0, 0])

@@ -9,8 +9,10 @@ import tensorflow as tf
 from gradserve.results import Array
 from gradserve_server.errors import LoadError
 from gradserve_server.graph import Graph, producer
+from gradserve_server.models import kinds
 from gradserve_server.models.axes import follow_axes
-from gradserve_server.models.layers import PASSIVE_OPS, Layers
+from gradserve_server.models.axes.op import Walk
+from gradserve_server.models.layers import Layers
 from gradserve_server.models.layouts import Layout
 from gradserve_server.models.legal_ids import LegalIds
 from gradserve_server.models.lookups import Lookup, find_lookups, layer_of, replacing_stray_ids
@@ -18,7 +20,7 @@ from gradserve_server.models.probing import Observation, observe
 from gradserve_server.models.tracing import Traced
 from gradserve_server.ops import Node
 
-_SCALING_OPS = PASSIVE_OPS | {"Add", "AddV2", "BiasAdd", "ConcatV2", "FusedBatchNormV3", "Mul", "RealDiv", "Sub"}
+_SCALING_OPS = kinds.PASSIVE | {"Add", "AddV2", "BiasAdd", "ConcatV2", "FusedBatchNormV3", "Mul", "RealDiv", "Sub"}
 
 
 @dataclass(frozen=True)
@@ -35,13 +37,17 @@ class InputFacts:
 class Analysis:
     traced: Traced
     seen: Observation
-    layouts: dict[str, Layout]
+    walk: Walk
     layers: Layers
     facts: list[InputFacts]
     lookups: list[Lookup]
     guarded_lookups: list[Lookup]
     """Those whose ids are sliced or computed from the inputs, and so are checked as the model runs."""
     legal_ids: LegalIds
+
+    @property
+    def layouts(self) -> dict[str, Layout]:
+        return self.walk.layouts
 
     @property
     def sample_shapes(self) -> list[tuple[int, ...]]:
@@ -73,7 +79,7 @@ def analyse(traced: Traced, sample_shapes: Sequence[tuple[int, ...]] | None) -> 
             )
     lookups = find_lookups(traced)
     seen = observe(traced, sample_shapes, replacing_stray_ids(lookups))
-    layouts = follow_axes(graph, seen)
+    walk = follow_axes(graph, seen)
     facts = [
         InputFacts(
             rescales_pixels=_rescales_pixels(graph, seen, tensor),
@@ -83,8 +89,8 @@ def analyse(traced: Traced, sample_shapes: Sequence[tuple[int, ...]] | None) -> 
         for place, tensor in enumerate(graph.inputs)
     ]
     guarded = [lookup for lookup in lookups if lookup.ids not in graph.inputs]
-    layers = Layers(traced, seen, layouts)
-    return Analysis(traced, seen, layouts, layers, facts, lookups, guarded, LegalIds(traced, guarded))
+    layers = Layers(traced, seen, walk.layouts)
+    return Analysis(traced, seen, walk, layers, facts, lookups, guarded, LegalIds(traced, guarded))
 
 
 def looks_like_pixel_scaling(black: Array, white: Array) -> bool:

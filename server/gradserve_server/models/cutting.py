@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -16,8 +17,10 @@ from gradserve_server.errors import cause
 from gradserve_server.flattening import CUSTOM_GRADIENT
 from gradserve_server.graph import Graph, producer
 from gradserve_server.models.analysis import Analysis
+from gradserve_server.models.endings import on_logits
 from gradserve_server.models.layers import Layer
 from gradserve_server.models.lookups import replay_guarded
+from gradserve_server.models.masks import find_masks, unmasked
 from gradserve_server.models.outputs import Output
 from gradserve_server.ops import Node, shape_of
 
@@ -58,7 +61,10 @@ class _Halves:
         for name in downstream & graph.ancestors([output.tensor]):
             if CUSTOM_GRADIENT in (node := graph.nodes[name]).attr and not _is_swish(graph, node):
                 raise InvalidArgument(f"{self._refusal}: a tf.custom_gradient comes after it. Choose a later layer.")
-        self.cut = [*layer.tensors, *_side_inputs(analysis, layer, downstream)]
+        self._logits = output.ending.after(graph, layer.tensors)
+        self._masks = find_masks(analysis, layer, _side_inputs(analysis, layer, downstream, [output.tensor]))
+        side_inputs = _side_inputs(analysis, layer, downstream, graph.outputs)
+        self.cut = list(dict.fromkeys([*layer.tensors, *side_inputs, *(mask.tensor for mask in self._masks)]))
 
     @property
     def weights(self) -> list[Any]:
@@ -91,9 +97,17 @@ class _Halves:
 
         views = [self._grid.view(tensors, batch) for tensors in (activations, gradients)]
         flat = [tf.reshape(view, [batch, -1, self._grid.channels]) for view in views]
-        maps = tf.reshape(rectify(gradcam(*flat), tf.reshape(asked.normalize, [-1, 1])), shape_of(views[0])[:-1])
-        summary = [chosen.target, chosen.score, *(tf.fill([batch], stray) for stray in stray_ids)]
-        return [maps, tf.stack(summary, axis=1), chosen.ranking, *outputs, *flat]
+        has_gradient = tf.cast(tf.reduce_max(tf.abs(flat[1]), axis=2) > 0, tf.float32)
+        reached = tf.ones([batch, 1])
+        for steps in self._masks:
+            reached *= unmasked(steps, cut[self.cut.index(steps.tensor)], has_gradient, batch)
+        maps = rectify(gradcam(*flat) * reached, tf.reshape(asked.normalize, [-1, 1]))
+        maps = tf.reshape(maps, shape_of(views[0])[:-1])
+        # A saturated output has no gradient either, but that is what was asked for.
+        is_asked = tf.cast(tf.reduce_max(tf.abs(seeds[0]), axis=[1, 2]) > 0, tf.float32)
+        no_gradient = is_asked * (1 - tf.reduce_max(has_gradient, axis=1))
+        summary = [chosen.target, chosen.score, no_gradient, *(tf.fill([batch], stray) for stray in stray_ids)]
+        return [maps, tf.stack(summary, axis=1), chosen.ranking, *outputs, reached, *flat]
 
     def ablated(
         self, cut: Cut, question: tf.Tensor, mask: tf.Tensor, vector: tf.Tensor, dropped: tf.Tensor
@@ -112,8 +126,8 @@ class _Halves:
 
     def _predict(self, cut: Cut, batch: tf.Tensor | int) -> tuple[list[tf.Tensor], tf.Tensor, tf.Tensor]:
         """Returns the model's outputs, and then by position the logits and the values of the one explained."""
-        outputs, logits = self._forward(dict(zip(self.cut, cut, strict=True)))
-        explained = self._by_position(outputs[self._graph.outputs.index(self._output.tensor)], batch)
+        outputs, explained, logits = self._forward(dict(zip(self.cut, cut, strict=True)))
+        explained = self._by_position(explained, batch)
         return outputs, explained if logits is None else self._by_position(logits, batch), explained
 
     def _select(
@@ -123,16 +137,21 @@ class _Halves:
             mask = tf.reshape(mask, [tf.shape(mask)[0], -1, 1])
         return self._output.scoring.select(logits, explained, asked, mask, vector)
 
-    def _forward(self, feeds: dict[str, tf.Tensor]) -> tuple[list[tf.Tensor], tf.Tensor | None]:
-        """Returns the model's outputs, and the explained one as it would be without its final activation."""
-        graph, activation, tensor = self._graph, self._output.activation, self._output.tensor
-        if activation is None:
-            return graph.replay(feeds, graph.outputs), None
-        tail = graph.descendants([activation.result]) & graph.ancestors([tensor]) & graph.data_nodes
-        arguments = [one for name in sorted(tail) for one in graph.nodes[name].input[1:]]
-        logits, *rest = graph.replay(feeds, [activation.logits, *arguments, *graph.outputs])
-        bypass = dict(zip(arguments, rest, strict=False)) | {activation.result: logits}
-        return rest[len(arguments) :], graph.replay(bypass, [tensor])[0]
+    def _forward(self, feeds: dict[str, tf.Tensor]) -> tuple[list[tf.Tensor], tf.Tensor, tf.Tensor | None]:
+        """Returns the model's outputs, the explained one, and that as it would be without its last activations."""
+        graph, explained = self._graph, self._output.tensor
+        after_logits = graph.descendants(self._logits)
+        tail = {node.name: node for node in self._output.ending.tail if node.name in after_logits}
+        operands = [tensor for node in tail.values() for tensor in node.input if producer(tensor) not in tail]
+        fetches = [*graph.outputs, explained, *self._logits.values(), *operands]
+        values = dict(zip(fetches, graph.replay(feeds, fetches), strict=True))
+        outputs = [values[tensor] for tensor in graph.outputs]
+        if not self._logits:
+            return outputs, values[explained], None
+        bypass = {tensor: values[tensor] for tensor in operands}
+        bypass |= {result: values[logits] for result, logits in self._logits.items()}
+        (logits,) = graph.replay(bypass, [explained], functools.partial(on_logits, graph))
+        return outputs, values[explained], logits
 
     def _by_position(self, output: tf.Tensor, batch: tf.Tensor | int) -> tf.Tensor:
         """Returns (batch, position, unit)."""
@@ -153,12 +172,12 @@ def _head_growth(analysis: Analysis, layer: Layer, cut: list[str]) -> float:
     return computed / sum(sizes.get(tensor, 1) for tensor in cut)
 
 
-def _side_inputs(analysis: Analysis, layer: Layer, downstream: set[str]) -> list[str]:
-    """What the head reads from the trunk beside the layer: skip connections, other inputs, other outputs."""
+def _side_inputs(analysis: Analysis, layer: Layer, downstream: set[str], outputs: list[str]) -> list[str]:
+    """What `outputs` read from the trunk beside the layer: skip connections, other inputs, other outputs."""
     graph = analysis.traced.graph
     found: dict[str, None] = {}
     visited = set(layer.tensors)
-    pending = list(reversed(graph.outputs))
+    pending = list(reversed(outputs))
     dependent = graph.descendants(graph.inputs) | set(map(producer, graph.inputs))
     while pending:
         if (tensor := pending.pop()) in visited or (name := producer(tensor)) not in dependent:

@@ -1,10 +1,17 @@
 """Decides which layers can explain an output, and which one does by default."""
 
+from collections.abc import Callable
+
 import tensorflow as tf
 
-from gradserve_server.graph import producer
+from gradserve_server.geometry.formulas import Evaluator
+from gradserve_server.graph import Graph, producer
+from gradserve_server.models import kinds
 from gradserve_server.models.analysis import Analysis
-from gradserve_server.models.layers import PASSIVE_OPS, Layer
+from gradserve_server.models.layers import Layer
+from gradserve_server.models.layouts import sources_of
+from gradserve_server.models.reach import Reach
+from gradserve_server.ops import Node
 
 _BLOCK_GRADIENTS = {"ArgMax", "ArgMin", "StopGradient"}
 _LAYERS_PER_PROBE = 24
@@ -32,27 +39,42 @@ def layers_reaching(analysis: Analysis, logits: str) -> list[Layer]:
     return layers
 
 
-def default_layer(analysis: Analysis, layers: list[Layer], logits: str, dense: bool) -> Layer | None:
-    """The last layer that computes features, or the last before one of the input's axes was pooled away."""
+def default_layer(analysis: Analysis, layers: list[Layer], reaches: dict[str, Reach], output: str) -> Layer | None:
+    """The last of `layers` that computes features, among those that would give the most useful map."""
+    features = [layer for layer in layers if _computes_features(analysis, layer, output)]
+    if not features:
+        return None
+    trial = Evaluator(analysis.seen.sample_shapes)
+    features = _preferring(features, lambda layer: _positions_reached(layer, reaches, trial) > 1)
+    features = _preferring(features, lambda layer: _axis_count(layer) > 0 or _is_spectrogram(analysis, layer))
+    if not _axis_count(features[-1]):
+        return features[-1]
+    return max(reversed(features), key=_axis_count)  # Later layers may have pooled one of the input's axes away.
+
+
+def before_scores(analysis: Analysis, layers: list[Layer], output: str, units: int) -> list[Layer]:
+    """The layers that are not the class scores of an output at each position, nor made from them.
+
+    The scores are everything back to the last weights on each path, as a detector has one path for each scale.
+    """
     graph = analysis.traced.graph
-    # In a segmentation model, the class scores are a feature map too.
-    scores = {logits}
-    while dense and (node := graph.nodes[producer(logits)]).op in PASSIVE_OPS:
-        scores.add(logits := node.input[0])
-
-    def is_gate(layer: Layer) -> bool:
-        """One channel beside the main path holds attention weights, not features."""
-        assert layer.grid
-        return layer.grid.channels == 1 and any(
-            producer(tensor) in graph.ancestors([logits], stop=layer.tensors) & graph.ancestors(layer.tensors)
-            for tensor in graph.inputs
-        )
-
-    candidates = [layer for layer in layers if layer.computes and not (dense and scores & {*layer.tensors})]
-    features = [layer for layer in candidates if not analysis.layouts[layer.tensors[0]].is_input and not is_gate(layer)]
-    if not features or not _axis_count(features[-1]):
-        return features[-1] if features else None
-    return max(reversed(features), key=_axis_count)
+    scores: set[str] = set()
+    pending = [output]
+    while pending:
+        tensor = pending.pop()
+        node = graph.nodes[producer(tensor)]
+        if tensor not in scores and (node.op not in kinds.WEIGHTED or _only_upsamples(analysis, node, units)):
+            pending += graph.data_inputs(node)
+        scores.add(tensor)
+    earlier = [layer for layer in layers if scores.isdisjoint(layer.tensors)]
+    if any(_computes_features(analysis, layer, output) for layer in earlier):
+        return earlier
+    # In a residual network every layer may be added to the output, so only the output itself is left out.
+    own = {output}
+    while graph.nodes[producer(output)].op in kinds.PASSIVE:
+        output = graph.data_inputs(graph.nodes[producer(output)])[0]
+        own.add(output)
+    return [layer for layer in layers if own.isdisjoint(layer.tensors)]
 
 
 def parallel_branch(analysis: Analysis, layers: list[Layer], default: Layer) -> Layer | None:
@@ -61,6 +83,46 @@ def parallel_branch(analysis: Analysis, layers: list[Layer], default: Layer) -> 
     in_line = graph.ancestors(default.tensors) | graph.descendants(default.tensors)
     beside = [layer for layer in layers if layer.computes and producer(layer.tensors[0]) not in in_line]
     return beside[-1] if beside else None
+
+
+def _preferring(layers: list[Layer], is_better: Callable[[Layer], bool]) -> list[Layer]:
+    return [layer for layer in layers if is_better(layer)] or layers
+
+
+def _computes_features(analysis: Analysis, layer: Layer, output: str) -> bool:
+    is_input = analysis.layouts[layer.tensors[0]].is_input
+    return layer.computes and not is_input and not _is_gate(analysis.traced.graph, layer, output)
+
+
+def _is_gate(graph: Graph, layer: Layer, output: str) -> bool:
+    """One channel beside the main path holds attention weights, not features."""
+    if not layer.grid or layer.grid.channels > 1:
+        return False
+    on_both_paths = graph.ancestors([output], stop=layer.tensors) & graph.ancestors(layer.tensors)
+    return any(producer(tensor) in on_both_paths for tensor in graph.inputs)
+
+
+def _only_upsamples(analysis: Analysis, node: Node, units: int) -> bool:
+    """A transposed convolution from class scores to class scores, as in a fully convolutional network."""
+    return node.op in kinds.TRANSPOSED_CONVOLUTIONS and analysis.seen.shapes[node.input[1]][-2:] == (units, units)
+
+
+def _positions_reached(layer: Layer, reaches: dict[str, Reach], trial: Evaluator) -> int:
+    assert layer.grid
+    reach = reaches.get(layer.tensors[0], {})
+    count = 1
+    for factor in layer.grid.positions:
+        count *= int(trial.value(reach[factor.source]).sum()) if factor.source in reach else factor.size
+    return count
+
+
+def _is_spectrogram(analysis: Analysis, layer: Layer) -> bool:
+    """Features over a series' own time, and over an axis that the model made. They beat the bare transform."""
+    layout = analysis.layouts[layer.tensors[0]]
+    if len(layout.axes) != 4 or len(layout.filtered_along) != 1:
+        return False
+    followed = [axis for axis in layout.axes[1:3] if sources_of(axis)]
+    return len(followed) == 1 and len(followed[0]) == 1
 
 
 def _axis_count(layer: Layer) -> int:

@@ -1,4 +1,4 @@
-"""Views a layer's tensor as (batch, position, channel), with its positions in the input's order."""
+"""Views a layer's tensor as (batch, position, channel), with its axes in the input's order."""
 
 import math
 from collections.abc import Collection, Sequence
@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import tensorflow as tf
 
-from gradserve_server.models.layouts import BATCH, Axis, Factor, Layout, Source, size_of
+from gradserve_server.models.layouts import BATCH, Axis, Factor, Layout, Source, as_positions, size_of
 from gradserve_server.ops import shape_of
 
 
@@ -46,8 +46,7 @@ class Grid:
             tensor = tf.reshape(tensor, sizes + [1] * (len(self.order) - len(sizes)))
         if list(self.order) != sorted(self.order):
             tensor = tf.transpose(tensor, self.order)
-        flipped = [place for place, factor in enumerate(self.positions, 1) if factor.flipped]
-        return tf.reverse(tensor, flipped) if flipped else tensor
+        return tensor
 
     def _size(self, factor: Factor, batch: tf.Tensor | int) -> tf.Tensor | int:
         if factor.source == BATCH:
@@ -90,9 +89,11 @@ def _aligned(axes: list[Axis], positions: Collection[Source], open_sources: froz
 
     # The channels are the last axis that stands for no position or, failing that, the last that is mixed.
     candidates = [
-        (not known(axis[0]), size_of(axis) > 1, place) for place, axis in enumerate(axes) if not all(map(known, axis))
+        (not known(axis[0]), not axis[0].lost, size_of(axis) > 1, place)
+        for place, axis in enumerate(axes)
+        if not all(map(known, axis))
     ]
-    channel = max(candidates)[2] if candidates else None
+    channel = max(candidates)[-1] if candidates else None
     kept: list[Axis] = []
     for place, axis in enumerate(axes):
         if place == channel:
@@ -101,14 +102,14 @@ def _aligned(axes: list[Axis], positions: Collection[Source], open_sources: froz
             kept.append(axis)
         elif size_of(axis) == 1:
             kept.append(())
-        elif known(axis[0]) and axis[0].source != BATCH and not any(map(known, axis[1:])):  # Upsampled.
-            kept.append((replace(axis[0], size=size_of(axis)),))
+        elif known(axis[0]) and (upsampled := as_positions(axis)):
+            kept.append((upsampled,))
         else:
             return None
     sources = [factor.source for axis in kept for factor in axis if factor.source]
     inputs = {source[0] for source in sources if source != BATCH}
     unknown_sizes = sum(factor.source in open_sources for axis in kept if len(axis) > 1 for factor in axis)
-    in_blocks = any(factor.inner for axis in kept for factor in axis if factor.source)
+    in_blocks = any(factor.within or factor.dilation > 1 for axis in kept for factor in axis)
     if in_blocks or len(set(sources)) < len(sources) or len(inputs) != 1 or unknown_sizes > 1:
         return None
     return _sorted(kept, tokens, open_sources)

@@ -11,6 +11,7 @@ from gradserve import InputInfo, InvalidArgument, ResourceExhausted, images
 from gradserve.results import Array, Box, Shape
 from gradserve.samples import fits
 from gradserve_server.errors import LoadError
+from gradserve_server.graph import producer
 from gradserve_server.models.analysis import Analysis
 from gradserve_server.models.layers import Layer
 from gradserve_server.models.preprocessing import Preprocessor
@@ -38,9 +39,8 @@ class Input:
         self._open_axes = [axis for axis, size in enumerate(self.shape) if not size]
         self._facts, self._limits = analysis.facts[place], limits
         self._subject = f"Model {model!r}" if len(analysis.facts) == 1 else f"Input {self.name!r} of model {model!r}"
-        grids = (layer.grid for layer in layers if layer.grid and layer.grid.sources)
-        self.position_axes = next((grid.covered_axes for grid in grids if grid.sources[0][0] == place), ())
-        """Those of the first of `layers` that can be laid over this input. Its other axes are channels."""
+        self.position_axes = _position_axes(analysis, place, list(layers))
+        """Its other axes are channels."""
         self.trial_shape = analysis.sample_shapes[place]
         others = [axis for axis in range(len(self.shape)) if axis not in self.position_axes]
         self._channel_axis = others[-1] if others else None
@@ -211,6 +211,22 @@ class Input:
         if wrong.any():
             where = tuple(map(int, np.unravel_index(wrong.argmax(), wrong.shape)))
             raise InvalidArgument(f"{self._subject} takes {wanted} but got {sample[where]} at {where}.")
+
+
+def _position_axes(analysis: Analysis, place: int, layers: list[Layer]) -> tuple[int, ...]:
+    """Those of the first of `layers` that can be laid over an input.
+
+    Where a warp hides them from the default layer, which comes first, the input's shape has to tell.
+    """
+    grids = [layer.grid for layer in layers if layer.grid and layer.grid.sources]
+    for grid in grids:
+        if grid.sources[0][0] == place:
+            return grid.covered_axes
+    graph, shape = analysis.traced.graph, analysis.sample_shapes[place]
+    if grids or len(shape) < 2 or producer(graph.inputs[place]) not in graph.ancestors(layers[0].tensors):
+        return ()
+    channels_first = shape[0] in (1, 3) and shape[-1] not in (1, 3)
+    return tuple(range(1, len(shape)) if channels_first else range(len(shape) - 1))
 
 
 def _rotations(shape: tuple[int, ...], rank: int) -> list[tuple[int, ...]]:

@@ -1,18 +1,19 @@
 """One request on its way through a model: checked and prepared before the engine, made into results after."""
 
-import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any
 
 from gradserve import InvalidArgument, ResourceExhausted, Result
+from gradserve.options import SAMPLE_TARGETS_ADVICE
 from gradserve.results import Array
 from gradserve.samples import Entry
-from gradserve_server.engines.runner import Answer, Work
+from gradserve_server.engines.runner import Answer, Ask, Work
 from gradserve_server.errors import quote, suggest
 from gradserve_server.models.cutting import mask_shape
 from gradserve_server.models.inputs import Prepared, show
 from gradserve_server.models.model import Route
+from gradserve_server.models.placement import Overlay
 from gradserve_server.models.plans import PICTURES, Plan
 from gradserve_server.models.presenting import map_bytes, present
 
@@ -31,10 +32,9 @@ class Job:
         self.works: list[Work] = []
         """One for each sample. Each is run once for each of the plan's routes, in that order."""
         self.input_bytes = self.reply_bytes = 0
-        for sample in zip(*self._columns(entries, count), strict=True):
-            self._add(sample)
-        if self.options.resize and not all(one.is_aligned(each) for one in plan.placements for each in self._samples):
-            self.options = dataclasses.replace(self.options, resize=False)
+        columns = self._columns(entries, count)
+        for sample, ask in zip(zip(*columns, strict=True), self._asks(len(columns[0])), strict=True):
+            self._add(sample, ask)
         self.runs = len(self.works) * len(plan.routes)
         self.map_count = self.runs * plan.ask.count
         self.held_bytes = self.input_bytes + self.reply_bytes + (0 if plan.ask.mask is None else plan.ask.mask.nbytes)
@@ -54,9 +54,27 @@ class Job:
         choices = [self.model.choice_for(route, work.shapes) for route in self.plan.routes for work in self.works]
         engine = "+".join(dict.fromkeys([choice.engine if choice else "graph" for choice in choices]))
         count = len(self._samples)
-        return [self._result(good[row::count], sample, engine, request_id) for row, sample in enumerate(self._samples)]
+        overlays = [
+            self.plan.placements[run // count].overlay(self.works[run % count].shapes, answer.maps[0].heatmap.shape)
+            for run, answer in enumerate(good)
+        ]
+        self.options = self.plan.options_for(frozenset([overlay.align if overlay else None for overlay in overlays]))
+        return [
+            self._result(good[row::count], overlays[row::count], sample, engine, request_id)
+            for row, sample in enumerate(self._samples)
+        ]
 
-    def _add(self, sample: Sequence[Array | bytes]) -> None:
+    def _asks(self, count: int) -> list[Ask]:
+        """What is asked of each of that many samples."""
+        plan = self.plan
+        targets = plan.ask.targets
+        if count > 1 and len(set(targets)) < len(targets):
+            raise InvalidArgument(f"A batch's target names a class twice. {SAMPLE_TARGETS_ADVICE}")
+        if plan.sample_asks and len(plan.sample_asks) != count:
+            raise InvalidArgument(f"Got {len(plan.sample_asks)} sample_targets for {count} samples. Send one for each.")
+        return plan.sample_asks or [plan.ask] * count
+
+    def _add(self, sample: Sequence[Array | bytes], ask: Ask) -> None:
         plan, options = self.plan, self.options
         prepared = [
             one.prepare(data, options.preprocessed) for one, data in zip(self.model.inputs, sample, strict=True)
@@ -66,21 +84,28 @@ class Job:
             self.input_bytes += sum(len(data) if isinstance(data, bytes) else data.nbytes for data in sample)
         arrays = [one.array for one in prepared]
         self._samples.append(prepared)
-        self.works.append(Work(arrays, tuple([array.shape for array in arrays]), plan.ask))
+        self.works.append(Work(arrays, tuple([array.shape for array in arrays]), ask))
         self.input_bytes += sum([array.nbytes for array in arrays])
         for placement in plan.placements:
             self.reply_bytes += self.model.output_bytes + plan.ask.count * map_bytes(placement, prepared, options)
         self._check_size()
 
-    def _result(self, by_layer: list[Answer], sample: list[Prepared], engine: str, request_id: str) -> Result:
+    def _result(
+        self,
+        by_layer: list[Answer],
+        overlays: list[Overlay | None],
+        sample: list[Prepared],
+        engine: str,
+        request_id: str,
+    ) -> Result:
         model, output, placements, answer = self.model, self.plan.output, self.plan.placements, by_layer[0]
         self._check_mask_shape(answer)
         small = not self._large_reply and (self.options.format in PICTURES or any(one.encoded for one in sample))
         map_room = max(_SMALL_REPLY_MAP_BYTES // self.map_count, 4) if small else None
         predicted = int(answer.ranking.argmax())
         maps = [
-            present(raw, predicted, output, placement, sample, self.options, map_room)
-            for placement, own in zip(placements, by_layer, strict=True)
+            present(raw, predicted, output, placement, overlay, placement.sent(sample), self.options, map_room)
+            for placement, overlay, own in zip(placements, overlays, by_layer, strict=True)
             for raw in own.maps
         ]
         outputs: dict[str, Array | None] = {}

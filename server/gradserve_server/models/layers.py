@@ -6,22 +6,11 @@ from dataclasses import dataclass, replace
 from gradserve import InvalidArgument
 from gradserve_server.errors import quote, suggest
 from gradserve_server.graph import producer
-from gradserve_server.models.axes import PADS, POOLS, REDUCTIONS
+from gradserve_server.models import kinds
 from gradserve_server.models.grids import Grid, grid_of
 from gradserve_server.models.layouts import Layout
 from gradserve_server.models.probing import Observation
 from gradserve_server.models.tracing import Call, Traced
-
-RESHAPING_OPS = {"Cast", "EnsureShape", "ExpandDims", "Identity", "Reshape", "Squeeze", "Transpose"}
-# These move, copy or pool values without computing features.
-PASSIVE_OPS = (
-    RESHAPING_OPS
-    | REDUCTIONS
-    | POOLS
-    | PADS
-    | {"BroadcastTo", "DepthToSpace", "Pack", "ReverseV2", "Slice", "Split", "SplitV", "StridedSlice", "Tile", "Unpack"}
-    | {"ResizeBicubic", "ResizeBilinear", "ResizeNearestNeighbor", "ScaleAndTranslate"}
-)
 
 
 @dataclass(frozen=True, eq=False)
@@ -112,7 +101,7 @@ def _calls_by_path(traced: Traced, seen: Observation) -> dict[tuple[str, ...], l
     computing = set()
     for name in nodes:
         chain = traced.calls[name]
-        if graph.nodes[name].op not in PASSIVE_OPS:
+        if graph.nodes[name].op not in kinds.PASSIVE:
             if not chain or chain[-1] in containers:
                 chain = (*chain, _own_call(name))
             computing.add(chain)

@@ -1,13 +1,26 @@
 """What a tensor's axes stand for, in terms of the model's inputs."""
 
 import math
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from gradserve_server.geometry import cells, moves
+from gradserve_server.geometry.cells import Move
+from gradserve_server.geometry.formulas import Formula, Number
 
 Source = tuple[int, int]
 """An input's place, and an axis of its samples."""
-Span = tuple[float, float]
 BATCH: Source = (-1, 0)
-WHOLE: Span = (0, 1)
+
+
+@dataclass(frozen=True)
+class Block:
+    """Marks a factor that counts within blocks, like the rows of one window."""
+
+    of: "Factor"
+    """The factor that a reshape cut into blocks."""
+    size: int
 
 
 @dataclass(frozen=True)
@@ -17,26 +30,28 @@ class Factor:
     size: int
     source: Source | None = None
     """None for channels, and for whatever could not be followed."""
-    flipped: bool = False
-    span: Span = WHOLE
-    """The part of the source that is covered: less after a crop, more after padding."""
-    unpadded: "Factor | None" = None
-    """What it was before padding that a convolution may yet use up."""
-    inner: bool = False
-    """Whether it counts within blocks of the source, like the rows of one window."""
+    cells: Formula | None = field(default=None, repr=False)
+    """Gives the `Cells` of a factor that runs along an input."""
+    lost: bool = False
+    """Whether it may hold positions, moved in a way that could not be followed."""
+    within: Block | None = None
+    blocks: Block | None = None
+    """Set on the factor that counts those blocks, until an op changes it."""
+    dilation: int = 1
+    """Above 1 inside a dilated convolution, which keeps all but one of that many cells in the batch."""
     patches: tuple["Factor", ...] = ()
     """Set for a token axis: these factors, with learned tokens before or after them."""
     leading_tokens: int = 0
 
-    def window(self, start: int, stop: int) -> "Factor":
-        """Its elements from `start` to `stop`, which lie outside it for padding."""
-        if self.flipped:
-            start, stop = self.size - stop, self.size - start
-        low, high = self.span
-        ends = [round(low + (high - low) * end / self.size, 9) for end in (start, stop)]
-        padded = start <= 0 and stop >= self.size
-        before = (self.unpadded or self) if padded else None
-        return replace(self, size=stop - start, span=(ends[0], ends[1]), unpadded=before)
+    @property
+    def length(self) -> Number:
+        """Its size for any input."""
+        return self.size if self.cells is None else Formula(cells.length_of, (self.cells,))
+
+    def moved(self, size: int, move: Callable[..., Move], *arguments: Any) -> "Factor":
+        """The factor after one of `geometry.moves`, which leaves it `size` long at the trial shapes."""
+        step = Formula(move, (self.length, *arguments))
+        return replace(self, size=size, cells=Formula(cells.moved, (self.cells, step)), blocks=None)
 
 
 Axis = tuple[Factor, ...]
@@ -62,23 +77,27 @@ def is_followed(axis: Axis) -> bool:
 
 
 def sources_of(axis: Axis) -> set[Source]:
-    return {one.source for factor in axis for one in (factor, *factor.patches) if one.source} - {BATCH}
+    factors = [*axis, *(patch for factor in axis for patch in factor.patches)]
+    return {factor.source for factor in factors if factor.source} - {BATCH}
 
 
-def resized(axis: Axis, size: int) -> Axis:
-    """The axis after an op that kept its meaning but perhaps not its length."""
-    if size_of(axis) == size and axis:
-        return axis
-    if len(axis) == 1 and axis[0].patches:
-        return resized(axis[0].patches if size_of(axis[0].patches) == size else as_padding(axis), size)
-    if len({factor.source for factor in axis if factor.source}) == 1 and axis[0].source:
-        return (replace(axis[0], size=size, unpadded=None),)
-    return (Factor(size),)
+def unfollowed(axis: Axis, size: int) -> Axis:
+    """What is left of an axis whose elements were moved in an unknown way. Channels and the batch stay so."""
+    if len(axis) == 1 and axis[0].source == BATCH:
+        return (Factor(size, BATCH),)
+    lost = bool(sources_of(axis)) or any(factor.lost for factor in axis)
+    return (Factor(size, lost=lost),)
 
 
-def as_padding(axis: Axis) -> Axis:
-    """Constants joined to an axis that is then filtered or resized were padding, and not tokens."""
-    if len(axis) != 1 or len(axis[0].patches) != 1:
-        return axis if not any(factor.patches for factor in axis) else (Factor(size_of(axis)),)
-    (factor,) = axis
-    return (factor.patches[0].window(-factor.leading_tokens, factor.size - factor.leading_tokens),)
+def as_positions(axis: Axis) -> Factor | None:
+    """The axis as one run of cells along an input, if it is one."""
+    first, *rest = axis or (Factor(1),)
+    if len(first.patches) == 1 and not rest:  # Constants that are then filtered were padding, and not tokens.
+        inner = as_positions(first.patches)
+        after = first.size - first.leading_tokens - size_of(first.patches)
+        return inner and inner.moved(first.size, moves.pad, first.leading_tokens, after)
+    if first.cells is None or any(factor.source or factor.lost or factor.patches for factor in rest):
+        return None
+    if rest:  # Upsampling: each cell is followed by its copies.
+        return first.moved(size_of(axis), moves.repeat, size_of(tuple(rest)))
+    return first

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import tensorflow as tf
 
 from gradserve_server.graph import Builder, Graph, producer
-from gradserve_server.models.layers import RESHAPING_OPS
+from gradserve_server.models import kinds
 from gradserve_server.models.tracing import Traced
 from gradserve_server.ops import Node, copy_op
 
@@ -127,14 +127,14 @@ def _first_stray(lookup: Lookup, ids: tf.Tensor) -> tf.Tensor:
 def _keeps_values(node: Node) -> bool:
     if node.op == "Cast":
         return node.attr["DstT"].type != tf.bool.as_datatype_enum
-    return node.op == "Placeholder" or node.op in RESHAPING_OPS | _SLICING_OPS
+    return node.op == "Placeholder" or node.op in kinds.RESHAPES | _SLICING_OPS
 
 
 def _before_casts(graph: Graph, tensor: str, *, unwrap: bool) -> str:
     """Steps back over casts and reshapes and, with `unwrap`, over Keras 3's wrapping of negative ids."""
     while True:
         node = graph.nodes[producer(tensor)]
-        if node.op in RESHAPING_OPS and _keeps_values(node):
+        if node.op in kinds.RESHAPES and _keeps_values(node):
             tensor = node.input[0]
         elif unwrap and _wraps_negatives(graph, node):
             tensor = node.input[2]

@@ -132,7 +132,8 @@ class Model:
         if (output := self.outputs.get(name)) is None:
             return OutputInfo(name, self.analysis.seen.shapes[tensor][1:], "", 0, (), "")
         scoring = output.scoring
-        return OutputInfo(name, output.shape, scoring.task, scoring.classes, output.labels, output.default_layer.name)
+        shape = output.shape if output.tensor == tensor else self.analysis.seen.shapes[tensor][1:]
+        return OutputInfo(name, shape, scoring.task, scoring.classes, output.labels, output.default_layer.name)
 
     def _run(
         self, runner: Runner, works: Sequence[Work], go_on: GoOn, side_by_side: bool = False

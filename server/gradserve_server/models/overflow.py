@@ -16,8 +16,8 @@ from gradserve.results import Array
 from gradserve_server.engines import cache
 from gradserve_server.engines.functions import Function, traced
 from gradserve_server.graph import Builder, Graph, producer
+from gradserve_server.models import kinds
 from gradserve_server.models.analysis import Analysis
-from gradserve_server.models.layers import PASSIVE_OPS
 from gradserve_server.models.lookups import layer_of, replacing_stray_ids
 from gradserve_server.models.tracing import Traced
 from gradserve_server.ops import Node
@@ -31,7 +31,7 @@ _TRIED_MAGNITUDES = [2.0**exponent for exponent in range(4, 128, 4)]
 _LARGEST_TRIED_INTEGER = 256
 _SUMMING_OPS = {"AvgPool", "AvgPool3D", "Mean", "Prod", "ResizeBicubic", "ScaleAndTranslate", "Sum"}
 # These move, pick or squash values. An infinity from a logarithm or a root is no overflow either.
-_SAFE_OPS = (PASSIVE_OPS - _SUMMING_OPS - {"Cast"}) | {
+_SAFE_OPS = (kinds.PASSIVE - _SUMMING_OPS - {"Cast"}) | {
     *("Abs", "ClipByValue", "ConcatV2", "GatherV2", "Maximum", "Minimum", "Neg", "Select", "SelectV2", "StopGradient"),
     *("Equal", "Greater", "GreaterEqual", "IsFinite", "IsInf", "IsNan", "Less", "LessEqual", "NotEqual"),
     *("Log", "Log1p", "Relu", "Relu6", "Rsqrt", "Sigmoid", "Sign", "Softmax", "Sqrt", "Tanh"),

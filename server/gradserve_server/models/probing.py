@@ -8,41 +8,45 @@ import tensorflow as tf
 
 from gradserve.results import Array
 from gradserve_server.errors import LoadError, cause
+from gradserve_server.geometry.formulas import SampleShapes
 from gradserve_server.graph import Builder, Graph, producer
 from gradserve_server.models.tracing import Traced
 
 # Tried in turn for axes of any size. Powers of two survive any number of poolings and upsamplings.
 _OPEN_SIZES = (2048, 512, 256, 128, 64, 32, 16, 8)
 _MAX_ELEMENTS = 2**18
-_TAKE_AXIS_ARGUMENTS = {
-    "ConcatV2",
-    "Max",
-    "MirrorPad",
-    "Pad",
-    "PadV2",
-    "Mean",
-    "Min",
-    "Prod",
-    "ReverseV2",
-    "Slice",
-    "StridedSlice",
-    "Sum",
-    "Transpose",
+# For each op, which of its operands say where it moves elements.
+_ARGUMENTS = {
+    **dict.fromkeys(
+        """
+        All Any ArgMax ArgMin BatchToSpaceND EuclideanNorm ExpandDims Max Mean Min MirrorPad Pad PadV2 Prod ReverseV2
+        Roll ScaleAndTranslate Slice SpaceToBatchND SplitV StridedSlice Sum Transpose
+        """.split(),  # noqa: SIM905
+        slice(1, None),
+    ),
+    "ConcatV2": slice(-1, None),
+    "GatherV2": slice(-1, None),
+    "Split": slice(1),
 }
 
 
 @dataclass(frozen=True)
 class Observation:
+    """What one trial run showed."""
+
     batch: int
+    sample_shapes: SampleShapes
+    has_open_sizes: bool
     shapes: dict[str, tuple[int, ...]]
     dtypes: dict[str, tf.DType]
     values: dict[str, Array]
-    """The integer arguments that say which axes an op works on."""
+    """The arguments that say which axes an op works on, and how far it moves them."""
 
 
 def observe(traced: Traced, declared: Sequence[tuple[int, ...]] | None, build: Builder) -> Observation:
     """Uses a batch of two where the model allows, so that the batch axis can be followed."""
     specs = list(traced.inputs.values())
+    has_open_sizes = any(None in spec.shape[1:].as_list() for spec in specs)
     failure: Exception | None = None
     for shapes in [declared] if declared else _plausible_shapes(specs):
         for batch in (1,) if specs[0].shape[0] == 1 else (2, 1):
@@ -50,7 +54,7 @@ def observe(traced: Traced, declared: Sequence[tuple[int, ...]] | None, build: B
                 np.ones((batch, *shape), spec.dtype.as_numpy_dtype) for spec, shape in zip(specs, shapes, strict=True)
             ]
             try:
-                seen = _observe(traced.graph, inputs, build)
+                seen = _observe(traced.graph, inputs, has_open_sizes, build)
             except (ValueError, tf.errors.OpError) as error:
                 failure = failure or error
                 continue
@@ -77,18 +81,16 @@ def _plausible_shapes(specs: list[tf.TensorSpec]) -> list[tuple[tuple[int, ...],
     return list(dict.fromkeys(small or filled[-1:]))
 
 
-def _observe(graph: Graph, inputs: list[Array], build: Builder) -> Observation:
+def _observe(graph: Graph, inputs: list[Array], has_open_sizes: bool, build: Builder) -> Observation:
     dependent = graph.descendants(graph.inputs)
     tensors = [*graph.inputs, *graph.outputs, *(name for name in graph.consumers if producer(name) in dependent)]
-    joins = [node for name, node in graph.nodes.items() if name in graph.data_nodes and node.op == "ConcatV2"]
-    tensors += [tensor for node in joins for tensor in node.input]  # Class tokens are among these.
-    arguments = [
-        tensor
-        for name, node in graph.nodes.items()
-        if name in graph.data_nodes and node.op in _TAKE_AXIS_ARGUMENTS
-        for tensor in (node.input[-1:] if node.op == "ConcatV2" else node.input[1:])
-    ]
-    seen = Observation(len(inputs[0]), {}, {}, {})
+    arguments: list[str] = []
+    for name, node in graph.nodes.items():
+        if name in graph.data_nodes:
+            arguments += node.input[_ARGUMENTS.get(node.op, slice(0))]
+            if node.op == "ConcatV2" or "Conv" in node.op:  # For the shapes of class tokens and of kernels.
+                tensors += node.input
+    seen = Observation(len(inputs[0]), tuple(array.shape[1:] for array in inputs), has_open_sizes, {}, {}, {})
 
     def not_known_statically(*feeds: tf.Tensor) -> tuple[dict[str, tf.Tensor], dict[str, tf.Tensor]]:
         found = graph.replay(dict(zip(graph.inputs, feeds, strict=True)), [*tensors, *arguments], build)

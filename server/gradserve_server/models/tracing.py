@@ -16,6 +16,7 @@ import tensorflow as tf
 from gradserve_server.errors import LoadError, cause
 from gradserve_server.flattening import flatten
 from gradserve_server.graph import Graph
+from gradserve_server.models.conditionals import settle_conditionals
 from gradserve_server.ops import shape_of
 from gradserve_server.settings import InputSettings
 
@@ -117,7 +118,7 @@ def _trace(
             failure = failure or error
             continue
         specs = {name: tf.TensorSpec(spec.shape, _raised(spec.dtype)) for name, spec in specs.items()}
-        graph = flatten(function, device)
+        graph = settle_conditionals(flatten(function, device), list(specs.values()))
         has_tables = any(weight.dtype == tf.resource for weight in graph.weights.values())
         if has_tables or any("PyFunc" in node.op for node in graph.nodes.values()):
             weakref.finalize(graph, [model, function].clear)  # Tables and callbacks die with what made them.

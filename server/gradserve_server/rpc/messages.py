@@ -59,6 +59,11 @@ def _write_map(one: Map, message: pb.Map) -> None:
     message.target, message.label, message.score, message.blank = one.target, one.label or "", one.score, one.blank
     message.layer, message.input = one.layer, one.input
     message.axes.extend(one.axes)
+    message.align = one.align or ""
+    message.score_kind = one.score_kind
+    message.no_gradient = one.no_gradient
+    for start, stop in one.spans:
+        message.spans.add(start=start, stop=stop)
     if one.heatmap is not None:
         wire.write_tensor(one.heatmap, message.heatmap)
     if one.picture:
