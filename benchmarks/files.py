@@ -20,8 +20,8 @@ import numpy as np
 
 import gradserve
 from gradserve.drawing import draw
-from gradserve_server.cli.child import ChildServer
-from gradserve_server.cli.reading import read_samples
+from gradserve_server.tools.child_server import ChildServer
+from gradserve_server.tools.files.reading import read_samples
 
 PHOTO_SIZE = (500, 375)  # The most common size in ImageNet.
 LEADS = "I,II,III,aVR,aVL,aVF,V1,V2,V3,V4,V5,V6"

@@ -17,10 +17,10 @@ import tensorflow as tf
 
 from benchmarks.gpu_bundle import BATCHES, FOLDER, MODELS, program_key, seeded_kernel, shifted
 from gradserve import Options
+from gradserve_server.compiler.compile import open_model
 from gradserve_server.engines import xla
-from gradserve_server.engines.program import questions_spec, sample_questions, specs_of
-from gradserve_server.models.opening import open_model
-from gradserve_server.models.plans import Plan
+from gradserve_server.engines.base import questions_spec, sample_questions, specs_of
+from gradserve_server.request.options import Plan
 from gradserve_server.settings import Limits, ModelSettings
 
 PHOTO = files("gradserve_server.cli").joinpath("chelsea.png").read_bytes()

@@ -16,9 +16,9 @@ from benchmarks.compare.race import WrongAnswer, check
 from benchmarks.compare.rows import CALLERS, OURS
 from benchmarks.workers import Worker
 from gradserve import wire
-from gradserve_server.cli import load
 from gradserve_server.cli.bench import make_request
-from gradserve_server.cli.child import ChildServer
+from gradserve_server.tools import load_generator
+from gradserve_server.tools.child_server import ChildServer
 
 LOAD_MODEL = "import sys, tensorflow, keras; keras.saving.load_model(sys.argv[1]); print(flush=True)"
 
@@ -52,10 +52,10 @@ def megabytes(process):
 
 def loaded(case, address, seconds, **plan):
     """Loads a server as `gradserve bench` does. Nothing may fail, and each caller's last map is checked."""
-    with grpc.insecure_channel(address, load.CHANNEL_OPTIONS) as channel:
+    with grpc.insecure_channel(address, load_generator.CHANNEL_OPTIONS) as channel:
         grpc.channel_ready_future(channel).result(10)
         request = make_request("m", {"": case["sample"]})
-        outcome = load.apply(load.Load(seconds, timeout=60, **plan), channel, request)
+        outcome = load_generator.apply(load_generator.Load(seconds, timeout=60, **plan), channel, request)
     if outcome.errors or not outcome.last_replies:
         raise WrongAnswer(f"{len(outcome.latencies)} calls were answered, and these failed: {dict(outcome.errors)}.")
     for reply in outcome.last_replies:
@@ -81,7 +81,7 @@ def callers(case, server, seconds):
         found = {}
         for (kind, name), outcomes in timing.in_turns(turns, 2 * seconds).items():
             latencies = [latency for outcome in outcomes for latency in outcome.latencies]
-            joined = load.Outcome(sum(outcome.seconds for outcome in outcomes), latencies)
+            joined = load_generator.Outcome(sum(outcome.seconds for outcome in outcomes), latencies)
             found.setdefault(kind, {})[name] = joined.summary()
     return found
 

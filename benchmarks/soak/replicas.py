@@ -8,7 +8,7 @@ from pathlib import Path
 import grpc
 
 from benchmarks.soak.common import EXPLAIN, repeating, saved
-from gradserve_server.cli.child import ChildServer
+from gradserve_server.tools.child_server import ChildServer
 from tests.support.networks import noise, series_model
 from tests.support.serving import metric, request
 from tests.support.waiting import free_address, wait_until

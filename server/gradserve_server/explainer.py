@@ -14,13 +14,13 @@ from gradserve import ModelInfo, Options, Result
 from gradserve.options import OptionKeywords, refuse_labels_as_target
 from gradserve.results import with_sample
 from gradserve.samples import Batch, Entry, Sample, batch_entries, sample_entries, with_samples
-from gradserve_server import runtime
-from gradserve_server.engines import conversion
-from gradserve_server.models.jobs import Job
-from gradserve_server.models.model import Model
-from gradserve_server.models.opening import open_model
-from gradserve_server.models.plans import Plan
-from gradserve_server.models.weight_watch import WeightWatch
+from gradserve_server.compiler import devices
+from gradserve_server.compiler.compile import open_model
+from gradserve_server.compiler.lowering import conversion
+from gradserve_server.compiler.weight_watch import WeightWatch
+from gradserve_server.request.model import Model
+from gradserve_server.request.options import Plan
+from gradserve_server.request.requests import Job
 from gradserve_server.settings import Limits, ModelSettings, validate
 
 log = logging.getLogger(__name__)
@@ -56,7 +56,7 @@ class Explainer:
 
     def _explain(self, entries: list[Entry], count: int, options: Options) -> list[Result]:
         model = self._current_model()
-        with runtime.exact_float32(model.device):
+        with devices.exact_float32(model.device):
             job = Job(Plan(model, options), entries, count)
             answers = [answer for route in job.plan.routes for answer in model.compute(route, job.works)]
             return job.results(answers, uuid.uuid4().hex)

@@ -10,12 +10,12 @@ from hypothesis import strategies as st
 from keras import layers
 
 from gradserve import InvalidArgument
-from gradserve_server.checking import checker, measures
-from gradserve_server.checking.candidates import choose_layers
-from gradserve_server.checking.randomising import RandomHeads
-from gradserve_server.checking.verdict import Candidate, Finding, recommend
-from gradserve_server.models.opening import open_model
+from gradserve_server.compiler.compile import open_model
 from gradserve_server.settings import Limits, ModelSettings
+from gradserve_server.tools.check import checker, measures
+from gradserve_server.tools.check.candidates import choose_layers
+from gradserve_server.tools.check.randomising import RandomHeads
+from gradserve_server.tools.check.verdict import Candidate, Finding, recommend
 from tests.support import eager, zoo
 from tests.support.fields import over_input
 from tests.support.networks import enliven, image_model, noise, series_model

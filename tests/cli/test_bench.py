@@ -21,7 +21,8 @@ from gradserve import wire
 from gradserve.results import InputInfo, ModelInfo
 from gradserve.v1 import explain_pb2 as pb
 from gradserve.v1 import explain_pb2_grpc
-from gradserve_server.cli import bench, load
+from gradserve_server.cli import bench
+from gradserve_server.tools import load_generator
 from tests.support.commands import run_here
 from tests.support.eager import assert_close, gradcam
 from tests.support.fields import over_input
@@ -43,7 +44,9 @@ def clock(monkeypatch):
             return clock.start
         return time.perf_counter()
 
-    monkeypatch.setattr(load, "time", clock := SimpleNamespace(perf_counter=perf_counter, monotonic=time.monotonic))
+    monkeypatch.setattr(
+        load_generator, "time", clock := SimpleNamespace(perf_counter=perf_counter, monotonic=time.monotonic)
+    )
     return clock
 
 
@@ -59,7 +62,7 @@ def stand_in(**methods):
     explain_pb2_grpc.add_ExplainServiceServicer_to_server(servicer(), server)
     port = server.add_insecure_port("127.0.0.1:0")
     server.start()
-    with grpc.insecure_channel(f"127.0.0.1:{port}", load.CHANNEL_OPTIONS) as channel:
+    with grpc.insecure_channel(f"127.0.0.1:{port}", load_generator.CHANNEL_OPTIONS) as channel:
         yield channel
     server.stop(0).wait()
 
@@ -82,17 +85,17 @@ def test_it_counts_what_the_server_counts(server, pace, kind, rpc):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_answers_under_load_are_right_and_refusals_are_counted(server, models, stream):
-    sample, plan = noise(64, 3), load.Load(0.2, callers=3, stream=stream)
+    sample, plan = noise(64, 3), load_generator.Load(0.2, callers=3, stream=stream)
     expected = over_input(
         gradcam(models["series"], sample, "features", final="final").map, models["series"], "features", (64,)
     )
-    outcome = load.apply(plan, server.channel, bench.make_request("series", {"": sample}))
+    outcome = load_generator.apply(plan, server.channel, bench.make_request("series", {"": sample}))
     assert outcome.last_replies
     for reply in outcome.last_replies:
         assert_close(wire.read_tensor(reply.explanations[0].maps[0].heatmap), expected)
 
     before = metric(server, "gradserve_requests_total", model="series", code="INVALID_ARGUMENT")
-    refused = load.apply(plan, server.channel, bench.make_request("series", {"": sample.T})).summary()
+    refused = load_generator.apply(plan, server.channel, bench.make_request("series", {"": sample.T})).summary()
     count = metric(server, "gradserve_requests_total", model="series", code="INVALID_ARGUMENT") - before
     assert (refused["errors"], refused["answered"], refused["p50_ms"]) == ({"INVALID_ARGUMENT": count}, 0, None)
 
@@ -104,7 +107,7 @@ def test_a_stall_is_charged_to_every_request_that_was_due_during_it(clock):
 
     clock.perf_counter = lambda: 0
     with stand_in(Explain=stall_once) as channel:
-        outcome = load.apply(load.Load(0.55, rate=10), channel, pb.ExplainRequest())
+        outcome = load_generator.apply(load_generator.Load(0.55, rate=10), channel, pb.ExplainRequest())
     assert outcome.latencies == pytest.approx([0.5, 0.4, 0.3, 0.2, 0.1, 0])
 
 
@@ -117,7 +120,9 @@ def test_a_silent_server_ends_the_run_and_what_was_never_sent_is_reported(clock)
 
     clock.perf_counter = functools.partial(next, iter([0, 0]), 0.3)  # The start, the first turn, and the deadline.
     with stand_in(ExplainStream=silent) as channel:
-        outcome = load.apply(load.Load(0.2, rate=50, stream=True, timeout=0.1), channel, pb.ExplainRequest())
+        outcome = load_generator.apply(
+            load_generator.Load(0.2, rate=50, stream=True, timeout=0.1), channel, pb.ExplainRequest()
+        )
     assert (sum(outcome.errors.values()), outcome.unsent, outcome.latencies) == (1, 9, [])
 
 
@@ -129,7 +134,7 @@ def test_a_broken_stream_is_counted_and_opened_again(clock):
 
     clock.perf_counter = itertools.count(step=0.02).__next__
     with stand_in(ExplainStream=answer_once) as channel:
-        outcome = load.apply(load.Load(0.5, stream=True), channel, pb.ExplainRequest(model="m"))
+        outcome = load_generator.apply(load_generator.Load(0.5, stream=True), channel, pb.ExplainRequest(model="m"))
     assert len(outcome.latencies) > 1
     assert len(outcome.latencies) - outcome.errors["UNAVAILABLE"] in (0, 1)
 

@@ -9,10 +9,10 @@ import pytest
 import gradserve
 from gradserve_server import LoadError
 from gradserve_server.cli import inspect
-from gradserve_server.cli.child import ChildServer
 from gradserve_server.cli.main import _parser
 from gradserve_server.cli.sources import find_model
 from gradserve_server.settings import Settings, validate
+from gradserve_server.tools.child_server import ChildServer
 
 
 def gradserve_command(*arguments, cwd=None, **environment):

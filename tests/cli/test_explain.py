@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from gradserve_server.cli import folders
 from gradserve_server.cli.main import main
+from gradserve_server.tools.files import folders
 from tests.rpc.test_access import files  # noqa: F401
 from tests.support.eager import assert_close, gradcam
 from tests.support.networks import noise

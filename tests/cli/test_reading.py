@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gradserve import InputInfo, InvalidArgument
-from gradserve_server.cli.reading import read_samples
+from gradserve_server.tools.files.reading import read_samples
 
 
 def takes(*shape, axes=(0,), name="x"):

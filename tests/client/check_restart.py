@@ -9,7 +9,7 @@ import numpy as np
 import tomli_w
 
 import gradserve
-from gradserve_server.cli.child import ChildServer
+from gradserve_server.tools.child_server import ChildServer
 from tests.client.drivers import async_client
 from tests.support.networks import noise
 from tests.support.serving import metric

@@ -15,7 +15,7 @@ import pytest
 import yaml
 
 import gradserve
-from gradserve_server.cli.child import ChildServer
+from gradserve_server.tools.child_server import ChildServer
 from tests.deploy.programs import DEPLOY, find
 from tests.support.networks import noise, series_model
 from tests.support.waiting import free_address, wait_until

@@ -13,7 +13,7 @@ import pytest
 from PIL import Image
 
 from gradserve_server import Explainer
-from gradserve_server.cli.child import ChildServer
+from gradserve_server.tools.child_server import ChildServer
 from tests.support import zoo
 from tests.support.commands import run_here
 from tests.support.eager import assert_close, gradcam

@@ -19,9 +19,11 @@ import tensorflow as tf
 from keras import layers
 
 from gradserve_server import Explainer, LoadError
-from gradserve_server.engines import cache, conversion, litert, race, xla
-from gradserve_server.engines.functions import PlainGraph
-from gradserve_server.engines.program import Executable, questions_spec, specs_of
+from gradserve_server.compiler import tuning
+from gradserve_server.compiler.lowering import conversion
+from gradserve_server.engines import cache, litert, xla
+from gradserve_server.engines.base import Executable, questions_spec, specs_of
+from gradserve_server.engines.reference import PlainGraph
 from tests.support import zoo
 from tests.support.eager import assert_close, gradcam, signed_map
 from tests.support.networks import enliven, image_model, noise, series_model
@@ -45,7 +47,7 @@ def stop_converter():
 @pytest.fixture
 def conversions(monkeypatch, tmp_path):
     monkeypatch.setenv("GRADSERVE_CACHE", str(tmp_path))
-    monkeypatch.setattr(race, "_winners", {})
+    monkeypatch.setattr(tuning, "_winners", {})
     calls = []
     monkeypatch.setattr(litert, "convert", lambda *arguments: calls.append(1) or conversion.convert(*arguments))
     return calls
@@ -105,11 +107,11 @@ def test_a_full_disk_is_left_as_it_was_found(monkeypatch, tmp_path):
 
 def test_engines_that_fail_or_disagree_are_dropped(monkeypatch, conversions, models):
     def fast_and_wrong(program, plain, probe):
-        answers, cut = plain.executable.answer(probe, race.sample_questions(1)), plain.trunk(probe)
+        answers, cut = plain.executable.answer(probe, tuning.sample_questions(1)), plain.trunk(probe)
         return Executable(lambda _: [np.asarray(one) * 1.01 for one in cut], lambda *_: answers)
 
-    monkeypatch.setitem(race.ENGINES, "litert", fast_and_wrong)
-    monkeypatch.setitem(race.ENGINES, "xla", lambda *_: 1 / 0)
+    monkeypatch.setitem(tuning.ENGINES, "litert", fast_and_wrong)
+    monkeypatch.setitem(tuning.ENGINES, "xla", lambda *_: 1 / 0)
     assert check(Explainer(models["series"]), models["series"], SERIES).engine == "graph"
     with pytest.raises(LoadError, match="'litert' cannot run it: it disagrees with the plain graph"):
         Explainer(models["series"], engine="litert")
@@ -140,8 +142,8 @@ def engine_of(executable):
 
 def test_the_fastest_engine_wins(monkeypatch, conversions, models):
     for fastest, bias in (("xla", 1), ("graph", 2)):
-        monkeypatch.setattr(race, "_seconds", lambda one, _, name=fastest: 1 if engine_of(one) == name else 2)
-        race._winners.clear()
+        monkeypatch.setattr(tuning, "_seconds", lambda one, _, name=fastest: 1 if engine_of(one) == name else 2)
+        tuning._winners.clear()
         (model := series_model()).layers[-1].bias.assign_add([bias] * 4)
         assert Explainer(model).info.engine == fastest
 
@@ -182,17 +184,17 @@ def test_loops_that_differ_only_in_their_wiring_share_nothing():
 
 
 def test_a_retrained_model_keeps_its_winner_without_a_race(monkeypatch, conversions):
-    monkeypatch.setattr(race, "_seconds", lambda one, _: 1 if engine_of(one) == "litert" else 2)
+    monkeypatch.setattr(tuning, "_seconds", lambda one, _: 1 if engine_of(one) == "litert" else 2)
     Explainer(series_model())
     compiled = []
-    monkeypatch.setitem(race.ENGINES, "xla", lambda *_: compiled.append("xla"))
+    monkeypatch.setitem(tuning.ENGINES, "xla", lambda *_: compiled.append("xla"))
     retrained = enliven(series_model(), None, seed=5)
     assert check(Explainer(retrained), retrained, SERIES).engine == "litert"
     assert not compiled
 
 
 def test_a_large_network_skips_xla_and_keeps_no_second_copy_of_its_weights(monkeypatch, conversions, tmp_path):
-    monkeypatch.setattr(race, "_seconds", lambda one, _: 1 if engine_of(one) == "litert" else 2)
+    monkeypatch.setattr(tuning, "_seconds", lambda one, _: 1 if engine_of(one) == "litert" else 2)
     steps = [layers.Conv1D(1501, 1, activation="relu", name=name) for name in ("first", "second", "features")]
     model = enliven(zoo.stack((64, 3), *steps, *zoo.classify(layers.GlobalAveragePooling1D)), None)
     model.save(tmp_path / "large.keras")
@@ -309,7 +311,7 @@ def whole_function(explainer, sample):
 def test_xla_is_one_computation_with_resident_weights_and_small_results():
     function = whole_function(Explainer(image_model(), engine="xla", deterministic=True), noise(20, 28, 3))
     assert function.concrete.function_def.attr["_XlaMustCompile"].b
-    given = [noise(1, 20, 28, 3), race.sample_questions(1), *function.resident]
+    given = [noise(1, 20, 28, 3), tuning.sample_questions(1), *function.resident]
     program = tf.function(function.concrete, jit_compile=True).experimental_get_compiler_ir(*given)("hlo")
     arguments, results = re.search(r"entry_computation_layout=\{\((.*)\)->\((.*)\)\}", program).groups()
     assert {"f32[1,20,28,3]", "f32[3,3,3,6]", "f32[120,16]"} <= set(re.findall(r"f32\[.*?\]", arguments))
@@ -321,20 +323,20 @@ import tensorflow as tf
 cpu = tf.config.list_physical_devices("CPU")[0]
 tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
 from gradserve_server import Explainer
-from gradserve_server.engines import race
+from gradserve_server.compiler import tuning
 from tests.engines.test_engines import SERIES, check, series_model, whole_function
 
-race.is_accelerator = lambda device: device == "CPU:1"
-race._MIN_BATCH_GAIN = 0
+tuning.is_accelerator = lambda device: device == "CPU:1"
+tuning._MIN_BATCH_GAIN = 0
 explainer = Explainer(series_model(), device="CPU:1")
 assert (explainer.info.device, explainer.info.engine, explainer.info.batch_sizes) == ("CPU:1", "xla", (1, 8, 64))
 function = whole_function(explainer, SERIES)
 weights = function.resident
 assert weights and all(weight.backing_device.endswith("CPU:1") for weight in weights)
-assert function(SERIES[None], race.sample_questions(1))[0].backing_device.endswith("CPU:1")
+assert function(SERIES[None], tuning.sample_questions(1))[0].backing_device.endswith("CPU:1")
 check(explainer, series_model(), SERIES)
 
-race.ENGINES["xla"] = lambda *_: 1 / 0
+tuning.ENGINES["xla"] = lambda *_: 1 / 0
 assert check(Explainer(series_model(), device="CPU:1"), series_model(), SERIES).engine == "graph"
 """
 

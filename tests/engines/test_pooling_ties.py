@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 from keras import layers
 
-from gradserve_server.flattening import flatten
+from gradserve_server.compiler.graph.flattening import flatten
 from tests.support import zoo
 from tests.support.eager import assert_close, by_method, gradcam, signed_map, to_first_maximum
 from tests.support.networks import enliven, noise

@@ -11,10 +11,10 @@ import pytest
 import tensorflow as tf
 import tf_keras
 
-from gradserve_server import Explainer, LoadError, explainer, runtime
-from gradserve_server.models import weight_watch
-from gradserve_server.models.model import Model
-from gradserve_server.models.weight_watch import WeightWatch
+from gradserve_server import Explainer, LoadError, explainer
+from gradserve_server.compiler import devices, weight_watch
+from gradserve_server.compiler.weight_watch import WeightWatch
+from gradserve_server.request.model import Model
 from tests.support.eager import assert_close, gradcam, signed_map
 from tests.support.networks import noise
 
@@ -169,7 +169,7 @@ def test_tf32_is_off_while_any_thread_uses_a_gpu_and_then_as_it_was(monkeypatch,
     request.addfinalizer(lambda: switch(was_on))
     switch(callers_choice)
     seen, warm, compute = [], Model.warm, Model.compute
-    monkeypatch.setattr(runtime, "_has_tensor_float_32", lambda device: True)
+    monkeypatch.setattr(devices, "_has_tensor_float_32", lambda device: True)
     monkeypatch.setattr(Model, "warm", lambda model: seen.append(tensor_float_32_is_on()) or warm(model))
     explainer = Explainer(small_model(keras), **QUICK)
     assert tensor_float_32_is_on() == callers_choice
@@ -184,7 +184,7 @@ def test_tf32_is_off_while_any_thread_uses_a_gpu_and_then_as_it_was(monkeypatch,
 
     monkeypatch.setattr(Model, "compute", compute_late)
     with ThreadPoolExecutor(1) as pool:
-        with runtime.exact_float32("GPU:0"):
+        with devices.exact_float32("GPU:0"):
             second = pool.submit(explainer.explain, SERIES)
             assert entered.wait(60)
         first_has_left.set()

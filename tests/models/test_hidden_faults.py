@@ -11,9 +11,9 @@ import gradserve
 from gradserve import Options
 from gradserve.samples import sample_entries
 from gradserve_server import Explainer
-from gradserve_server.models.jobs import Job
-from gradserve_server.models.opening import open_model
-from gradserve_server.models.plans import Plan
+from gradserve_server.compiler.compile import open_model
+from gradserve_server.request.options import Plan
+from gradserve_server.request.requests import Job
 from gradserve_server.settings import Limits, ModelSettings
 from tests.support.eager import assert_close, gradcam, signed_map
 from tests.support.networks import enliven, noise
@@ -189,8 +189,8 @@ def together(model, samples):
 
 
 def test_a_stray_id_costs_no_other_sample_its_answer(networks, monkeypatch):
-    monkeypatch.setattr("gradserve_server.engines.race._MIN_BATCH_GAIN", 0)
-    monkeypatch.setattr("gradserve_server.engines.race._WORTH_BATCHING_SECONDS", np.inf)
+    monkeypatch.setattr("gradserve_server.compiler.tuning._MIN_BATCH_GAIN", 0)
+    monkeypatch.setattr("gradserve_server.compiler.tuning._WORTH_BATCHING_SECONDS", np.inf)
     model = open_model("events", networks["events"], ModelSettings(engine="graph"), Limits())
     assert model.info.batch_sizes == (1, 4, 16)
     samples = [changed(events(), (0, 0), first) for first in (3, 50, 4, 60)]

@@ -11,8 +11,8 @@ from PIL import Image
 from safetensors.numpy import save_file
 
 from gradserve_server import Explainer, LoadError
-from gradserve_server.models import detectors, presets
-from gradserve_server.models.preprocessing import Preprocessor
+from gradserve_server.compiler.formats import detectors, presets
+from gradserve_server.request.preprocess import Preprocessor
 from tests.models.test_loading import refusal, small_preset
 from tests.support.eager import assert_close
 from tests.support.networks import noise

@@ -6,7 +6,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 import gradserve
 from gradserve import retries
 from gradserve_server import LoadError
-from gradserve_server.rpc.access import Access
+from gradserve_server.transport.auth import Access
 from tests.support.networks import noise
 from tests.support.serving import metric, serving
 

@@ -13,7 +13,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 import gradserve
 from gradserve.v1 import explain_pb2 as pb
 from gradserve.v1.explain_pb2_grpc import ExplainServiceStub
-from gradserve_server.cli.child import ChildServer
+from gradserve_server.tools.child_server import ChildServer
 from tests.support.gate import LEVEL, behind_a_gate
 from tests.support.networks import noise, series_model
 from tests.support.serving import metric, probe, request

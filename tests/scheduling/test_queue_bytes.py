@@ -14,8 +14,8 @@ from PIL import Image
 
 from gradserve.v1 import explain_pb2 as pb
 from gradserve.v1.explain_pb2_grpc import ExplainServiceStub
-from gradserve_server.cli.load import CHANNEL_OPTIONS
-from gradserve_server.rpc.access import split_address
+from gradserve_server.tools.load_generator import CHANNEL_OPTIONS
+from gradserve_server.transport.auth import split_address
 from tests.support import zoo
 from tests.support.gate import LEVEL, behind_a_gate
 from tests.support.serving import metric, serving

@@ -9,17 +9,17 @@ import pytest
 
 from gradserve import Options
 from gradserve_server import Explainer
-from gradserve_server.engines import race
-from gradserve_server.models.jobs import Job
-from gradserve_server.models.plans import Plan
-from gradserve_server.scheduling import lane as lanes
-from gradserve_server.scheduling.lane import Lane
+from gradserve_server.compiler import tuning
+from gradserve_server.request.options import Plan
+from gradserve_server.request.requests import Job
+from gradserve_server.serving import batcher as lanes
+from gradserve_server.serving.batcher import Lane
 from tests.support import zoo
 from tests.support.eager import assert_close, gradcam
 from tests.support.networks import enliven, noise
 from tests.support.serving import metric, serving
 
-pytestmark = pytest.mark.skipif(race.loky.cpu_count() < 2, reason="one core has no room for copies")
+pytestmark = pytest.mark.skipif(tuning.loky.cpu_count() < 2, reason="one core has no room for copies")
 BATCH = noise(6, 96, 96, 3)
 
 
@@ -45,8 +45,8 @@ def test_every_caller_gets_its_own_maps(network, tmp_path):
 
 
 def test_one_request_uses_the_copies_and_leaves_once_when_cancelled(network, monkeypatch):
-    monkeypatch.setattr(race, "_WORTH_BATCHING_SECONDS", 0)
-    monkeypatch.setattr(race.loky, "cpu_count", lambda: 2)  # Further copies would not stop at the barrier.
+    monkeypatch.setattr(tuning, "_WORTH_BATCHING_SECONDS", 0)
+    monkeypatch.setattr(tuning.loky, "cpu_count", lambda: 2)  # Further copies would not stop at the barrier.
     model = Explainer(network, engine="litert")._model
     compute, together, modes, left = model.compute, threading.Barrier(3, timeout=90), [], []
 
@@ -77,12 +77,12 @@ def test_one_request_uses_the_copies_and_leaves_once_when_cancelled(network, mon
 def test_light_traffic_gets_all_of_the_cores_again_after_a_crowd(network, monkeypatch):
     """As on eight cores, where the copies are so slow that even light traffic keeps one of them busy."""
     model, modes, finish = Explainer(network, engine="graph", deterministic=True)._model, [], threading.Semaphore(0)
-    choice = race.Choice("graph", {}, {1: 1}, race.SideBySide(None, copies=8, worth_from=3))
+    choice = tuning.Choice("graph", {}, {1: 1}, tuning.SideBySide(None, copies=8, worth_from=3))
     monkeypatch.setattr(model, "choice_for", lambda *_: choice)
     monkeypatch.setattr(
         model, "compute", lambda *arguments: modes.append(arguments[-1]) or [finish.acquire(timeout=90)]
     )
-    monkeypatch.setattr(race.loky, "cpu_count", lambda: 8)
+    monkeypatch.setattr(tuning.loky, "cpu_count", lambda: 8)
     monkeypatch.setattr(lanes, "_is_brief", lambda *_: False)
 
     async def main():

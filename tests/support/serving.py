@@ -12,7 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 import gradserve
 from gradserve.v1 import explain_pb2 as pb
 from gradserve.v1.explain_pb2_grpc import ExplainServiceStub
-from gradserve_server.cli.child import ChildServer
+from gradserve_server.tools.child_server import ChildServer
 
 
 @contextmanager

@@ -20,8 +20,8 @@ from gradserve.client import DEFAULT_ADDRESS
 from gradserve.results import Array, InputInfo, ModelInfo
 from gradserve.v1 import explain_pb2 as pb
 from gradserve_server.cli import connection
-from gradserve_server.cli.load import CHANNEL_OPTIONS, Load, apply
 from gradserve_server.errors import cause
+from gradserve_server.tools.load_generator import CHANNEL_OPTIONS, Load, apply
 
 _CALLERS_AT_A_RATE = 64
 _CONNECT_SECONDS = 5  # The client keeps trying a wrong address until its time is up.

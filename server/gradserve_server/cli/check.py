@@ -16,15 +16,15 @@ from tqdm import tqdm
 from gradserve import Error
 from gradserve.samples import Sample
 from gradserve_server.cam.methods import DEFAULT_METHOD
-from gradserve_server.checking.candidates import choose_layers
-from gradserve_server.checking.checker import Checker
-from gradserve_server.checking.verdict import RULE, Candidate, recommend
-from gradserve_server.cli.folders import list_files
 from gradserve_server.cli.inspect import open_source, print_table, toml
-from gradserve_server.cli.reading import read_samples, suffixes
-from gradserve_server.engines import conversion
+from gradserve_server.compiler.lowering import conversion
 from gradserve_server.errors import LoadError
-from gradserve_server.models.model import Model
+from gradserve_server.request.model import Model
+from gradserve_server.tools.check.candidates import choose_layers
+from gradserve_server.tools.check.checker import Checker
+from gradserve_server.tools.check.verdict import RULE, Candidate, recommend
+from gradserve_server.tools.files.folders import list_files
+from gradserve_server.tools.files.reading import read_samples, suffixes
 
 _FEW_SAMPLES = 10
 _LINE = 116

@@ -11,8 +11,8 @@ import numpy as np
 
 from gradserve import Client
 from gradserve.drawing import draw
-from gradserve_server.cli.child import ChildServer
 from gradserve_server.errors import LoadError, cause
+from gradserve_server.tools.child_server import ChildServer
 
 _MODEL = "timm/resnet50.a1_in1k"
 _PHOTO = "chelsea.png"  # CC0, by Stefan van der Walt.

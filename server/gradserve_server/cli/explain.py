@@ -19,10 +19,11 @@ import cv2
 from gradserve import Client, Error, InvalidArgument, ModelInfo, NotFound, Options, Result
 from gradserve.drawing import draw
 from gradserve.samples import Sample
-from gradserve_server.cli import connection, folders
-from gradserve_server.cli.reading import FileSample, arrays, read_samples, suffixes
-from gradserve_server.cli.report import Report, Saved
+from gradserve_server.cli import connection
 from gradserve_server.errors import LoadError
+from gradserve_server.tools.files import folders
+from gradserve_server.tools.files.reading import FileSample, arrays, read_samples, suffixes
+from gradserve_server.tools.files.report import Report, Saved
 
 _PICTURE_SUFFIXES = {"jpeg": ".jpg", "png": ".png"}
 _WRITERS = min(os.cpu_count() or 1, 8)

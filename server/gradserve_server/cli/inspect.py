@@ -6,12 +6,12 @@ import logging
 from collections.abc import Sequence
 
 from gradserve import ModelInfo
-from gradserve_server import runtime
 from gradserve_server.cli.sources import find_model
-from gradserve_server.engines import conversion, race
-from gradserve_server.models.inputs import show
-from gradserve_server.models.model import Model
-from gradserve_server.models.opening import open_model
+from gradserve_server.compiler import devices, tuning
+from gradserve_server.compiler.compile import open_model
+from gradserve_server.compiler.lowering import conversion
+from gradserve_server.request.inputs import show
+from gradserve_server.request.model import Model
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -26,7 +26,7 @@ def run(arguments: argparse.Namespace) -> None:
 def open_source(arguments: argparse.Namespace) -> Model:
     """Opens a source, or the model of that name or source in the settings file, without building its engines."""
     logging.getLogger("tensorflow").setLevel(logging.ERROR)
-    runtime.configure_process()
+    devices.configure_process()
     name, settings, folder = find_model(arguments)
     own = settings.models[name]
     return open_model(name, own.source, own, settings.limits, folder, warm=False)
@@ -72,7 +72,7 @@ def _starter_settings(model: Model, source: str) -> str:
 
 def _print_engines(model: Model) -> None:
     runner = model.runners[model.default_output, model.default_output.default_layer]
-    trials = race.run_trials(runner.program, runner.plain, model.analysis.probe(1), race.engines_for(model.device))
+    trials = tuning.run_trials(runner.program, runner.plain, model.analysis.probe(1), tuning.engines_for(model.device))
     rows = [
         (trial.engine, f"dropped: {trial.failure}", "")
         if trial.failure

@@ -12,7 +12,7 @@ from pythonjsonlogger.json import JsonFormatter
 
 from gradserve_server.cli.sources import read_settings
 from gradserve_server.errors import LoadError
-from gradserve_server.rpc.access import Access
+from gradserve_server.transport.auth import Access
 
 READY = "Ready on "
 # A start makes millions of objects that stay, so until it is over the garbage collector runs seldom.
@@ -36,10 +36,10 @@ def run(arguments: argparse.Namespace) -> None:
         os.environ.setdefault(name, str(loky.cpu_count()))
     gc.set_threshold(_STARTING_THRESHOLD)
 
-    from gradserve_server import runtime  # Slow: it imports TensorFlow.
-    from gradserve_server.rpc.server import Server
+    from gradserve_server.app import Server
+    from gradserve_server.compiler import devices  # Slow: it imports TensorFlow.
 
-    runtime.configure_process()
+    devices.configure_process()
 
     async def serve() -> None:
         await Server(settings, folder, arguments.repository, access).run(arguments.metrics_listen, _announce)

@@ -8,8 +8,8 @@ import numpy as np
 import tensorflow as tf
 
 from gradserve.results import Array
-from gradserve_server.engines.functions import PlainGraph
-from gradserve_server.engines.program import Cut, Program, difference, sample_questions
+from gradserve_server.engines.base import Cut, Program, difference, sample_questions
+from gradserve_server.engines.reference import PlainGraph
 
 _VALUES_PER_RUN = 2**23
 _MAX_ROWS = 256

@@ -14,10 +14,10 @@ from ai_edge_litert.interpreter import Interpreter
 
 from gradserve.results import Array
 from gradserve_server import memory, metrics
+from gradserve_server.compiler.graph.flattening import flatten
+from gradserve_server.compiler.lowering.conversion import Unconvertible, convert
 from gradserve_server.engines import cache
-from gradserve_server.engines.conversion import Unconvertible, convert
-from gradserve_server.engines.functions import PlainGraph
-from gradserve_server.engines.program import (
+from gradserve_server.engines.base import (
     VIEWS,
     Cut,
     Executable,
@@ -29,7 +29,7 @@ from gradserve_server.engines.program import (
     specs_of,
     weight_count,
 )
-from gradserve_server.flattening import flatten
+from gradserve_server.engines.reference import PlainGraph
 
 _WORTH_THREADS_SECONDS, _WORTH_THREADS_BYTES = 0.002, 2**22
 _WORTH_A_FILE_BYTES = 2**22

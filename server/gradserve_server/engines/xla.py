@@ -8,17 +8,8 @@ import tensorflow as tf
 
 from gradserve.results import Array
 from gradserve_server import metrics
-from gradserve_server.engines.functions import Function, PlainGraph, answers_on_host, traced
-from gradserve_server.engines.program import (
-    VIEWS,
-    Cut,
-    Executable,
-    Halves,
-    Program,
-    heads_agree,
-    questions_spec,
-    specs_of,
-)
+from gradserve_server.engines.base import VIEWS, Cut, Executable, Halves, Program, heads_agree, questions_spec, specs_of
+from gradserve_server.engines.reference import Function, PlainGraph, answers_on_host, traced
 
 Part = Callable[[Halves, Sequence[tf.Tensor]], list[tf.Tensor]]
 

@@ -1,0 +1,1 @@
+"""Reads a model's layers, outputs and geometry off its graph."""

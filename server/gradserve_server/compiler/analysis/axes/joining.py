@@ -1,0 +1,130 @@
+"""Rules for ops that bring branches together: sums, products, concatenation and stacking."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from gradserve_server.compiler.analysis.axes.op import Op
+from gradserve_server.compiler.analysis.layouts import (
+    BATCH,
+    Axis,
+    Factor,
+    Layout,
+    as_positions,
+    is_followed,
+    size_of,
+    unfollowed,
+)
+from gradserve_server.geometry import cells
+from gradserve_server.geometry.formulas import Formula, UnknownPlace, only_at
+
+
+def elementwise(op: Op) -> Layout:
+    """Operands are lined up at their last axis, as in NumPy."""
+    operands = sorted(op.data, key=lambda layout: layout.is_input)  # Features before another input that masks them.
+    axes = []
+    for place, size in enumerate(op.shape):
+        from_end = len(op.shape) - place
+        branches = [layout.axes[-from_end] for layout in operands if from_end <= len(layout.axes)]
+        axes.append(join(op, branches, size))
+    return op.layout(axes)
+
+
+def identities(op: Op) -> Layout:
+    layout = op.operands[op.index]
+    return op.unknown() if layout is None else layout
+
+
+def concatenate(op: Op) -> Layout:
+    (along,) = op.named_axes(-1, len(op.shape))
+    axes = []
+    for place, size in enumerate(op.shape):
+        branches = [layout.axes[place] for layout in op.data]
+        axes.append(_end_to_end(op, branches, place) if place == along else join(op, branches, size))
+    return op.layout(axes)
+
+
+def stack(op: Op) -> Layout:
+    """The new axis runs along a source if the operands are all of its frames, in order."""
+    axes = []
+    for branches in zip(*(layout.axes for layout in op.data), strict=True):
+        axes.append(join(op, branches, size_of(branches[0])))
+    frames = [layout.frame for layout in op.data if layout.frame]
+    stacked: Axis = ()
+    if len(frames) == len(op.operands):
+        factor = frames[0][0]
+        in_order = [index for _, index in frames] == list(range(factor.size))
+        stacked = (factor,) if in_order else (Factor(len(frames), lost=True),)
+    axes.insert(op.node.attr["axis"].i % len(op.shape), stacked)
+    return replace(op.layout(axes), frame=None)
+
+
+def join(op: Op, branches: Sequence[Axis], size: int) -> Axis:
+    """One axis of the result, from the same axis of each operand. The branch with the smallest field decides."""
+    branches = [axis for axis in branches if size_of(axis) == size]  # The others are broadcast.
+    followed = [axis for axis in branches if is_followed(axis)]
+    if not followed:
+        return (Factor(size, lost=any(factor.lost for axis in branches for factor in axis)),)
+    if len(followed) == 1:
+        return followed[0]
+    if len({tuple(factor.size for factor in axis) for axis in followed}) == 1:
+        return tuple(_join_factors(op, factors) for factors in zip(*followed, strict=True))
+    runs = [factor for factor in map(as_positions, followed) if factor]
+    return (_join_factors(op, runs),) if runs else followed[0]
+
+
+def _join_factors(op: Op, factors: Sequence[Factor]) -> Factor:
+    tokens = [factor for factor in factors if factor.patches]
+    if tokens and len(tokens[0].patches) > 1:
+        return tokens[0]
+    runs = [factor for factor in (as_positions((factor,)) for factor in factors) if factor]
+    if not runs:
+        return next((factor for factor in factors if factor.source), factors[0])
+    if tokens and len(tokens) == len(factors):
+        fields = [op.cells(run).field for run in runs]
+        return tokens[fields.index(min(fields))]
+    return _smallest_field(op, runs)
+
+
+def _smallest_field(op: Op, runs: list[Factor]) -> Factor:
+    """Where branches come from several inputs, the map lies over the first one's."""
+    inputs = [run.source[0] for run in runs if run.source]
+    runs = [run for run, place in zip(runs, inputs, strict=True) if place == inputs[0]]
+    smallest = min(op.cells(run).field for run in runs)
+    tied = [run for run in runs if op.cells(run).field < smallest + cells.ROUNDING]
+    first = tied[0]
+    if any(run.source != first.source for run in tied):
+        return Factor(first.size, lost=True)
+    if all(op.cells(run) == op.cells(first) for run in tied):
+        return first
+    joined = replace(first, cells=Formula(cells.between, tuple(run.cells for run in tied)), blocks=None)
+    try:
+        op.cells(joined)
+    except UnknownPlace:
+        return Factor(first.size, lost=True)
+    return joined
+
+
+def _end_to_end(op: Op, pieces: list[Axis], place: int) -> Axis:
+    """The axis along which operands are concatenated."""
+    size = op.shape[place]
+    everything = tuple(factor for piece in pieces for factor in piece)
+    if all(factor.source == BATCH for factor in everything):
+        return (Factor(size, BATCH),)
+    if len(pieces) == 1 and is_followed(pieces[0]):
+        return _with_tokens(op, pieces[0], place)
+    runs = [factor for factor in map(as_positions, pieces) if factor]
+    if len(runs) < len(op.operands) - 1 or len({run.source for run in runs}) > 1:
+        return unfollowed(everything, size)
+    try:
+        joined = cells.end_to_end([op.cells(run) for run in runs])
+    except UnknownPlace:
+        return unfollowed(everything, size)
+    return (Factor(size, runs[0].source, only_at(op.walk.trial.shapes, joined)),)
+
+
+def _with_tokens(op: Op, piece: Axis, place: int) -> Axis:
+    """The other operands do not depend on the input, so they are learned tokens or padding."""
+    own = next(number for number, layout in enumerate(op.operands) if layout)
+    before = sum(op.walk.seen.shapes[tensor][place] for tensor in op.node.input[:own])
+    patches = piece[0].patches or piece
+    return (Factor(op.shape[place], patches=patches, leading_tokens=before + piece[0].leading_tokens),)

@@ -1,0 +1,131 @@
+"""Rules for ops that select or reorder elements along an axis: slices, splits, flips, rolls and gathers."""
+
+import operator
+from dataclasses import replace
+from typing import Any
+
+from gradserve_server.compiler.analysis.axes.op import Op
+from gradserve_server.compiler.analysis.layouts import Axis, Factor, Layout, as_positions, size_of, unfollowed
+from gradserve_server.compiler.graph.shape_arithmetic import strided_index
+from gradserve_server.geometry import moves
+from gradserve_server.geometry.formulas import call
+
+
+def strided_slice(op: Op) -> Layout:
+    remaining = op.axes
+    axes: list[Axis] = []
+    frame = None
+    for entry in full_index(op):
+        if entry is None:
+            axes.append(())
+        elif isinstance(entry, slice):
+            axes.append(_cropped(op, remaining.pop(0), op.shape[len(axes)], entry))
+        else:
+            frame = _frame(remaining.pop(0), op.walk.trial.value(entry))
+    layout = op.layout(axes)
+    return replace(layout, frame=frame or layout.frame)
+
+
+def full_index(op: Op) -> list[Any]:
+    """A StridedSlice's index, with an entry for every axis of its operand, and None for each new one."""
+    index = strided_index(op.node, op.numbers(1), op.numbers(2), op.numbers(3))
+    if ... not in index:
+        index.append(...)
+    place = index.index(...)
+    named = sum(entry is not None for entry in index) - 1
+    index[place : place + 1] = [slice(None, None, 1)] * (len(op.axes) - named)
+    return index
+
+
+def plain_slice(op: Op) -> Layout:
+    axes = []
+    for axis, size, start, count in zip(op.axes, op.shape, op.numbers(1), op.numbers(2), strict=True):
+        stop = None if op.walk.trial.value(count) == -1 else call(operator.add, start, count)
+        axes.append(_cropped(op, axis, size, slice(start, stop, 1)))
+    return op.layout(axes)
+
+
+def split(op: Op) -> Layout:
+    """Split makes equal parts, and SplitV parts of the sizes that it is given."""
+    axes = op.axes
+    is_even = op.node.op == "Split"
+    (place,) = op.named_axes(0 if is_even else 2, len(axes))
+    run = as_positions(axes[place])
+    total = run.length if run else size_of(axes[place])
+    if is_even:
+        parts = op.node.attr["num_split"].i
+        sizes = [call(operator.floordiv, total, parts)] * parts
+    else:
+        sizes = op.numbers(1)
+        sizes = [call(_remainder, total, *sizes) if size == -1 else size for size in sizes]
+    start = call(_total, *sizes[: op.index])
+    stop = call(operator.add, start, sizes[op.index])
+    axes[place] = _cropped(op, axes[place], op.shape[place], slice(start, stop, 1))
+    return op.layout(axes)
+
+
+def unstack(op: Op) -> Layout:
+    axes = op.axes
+    frame = _frame(axes.pop(op.node.attr["axis"].i), op.index)
+    return replace(op.layout(axes), frame=frame)
+
+
+def reverse(op: Op) -> Layout:
+    axes = op.axes
+    for place in op.named_axes(1, len(axes)):
+        axes[place] = _flipped(op, axes[place])
+    return op.layout(axes)
+
+
+def roll(op: Op) -> Layout:
+    axes = op.axes
+    for shift, place in zip(op.numbers(1), op.named_axes(2, len(axes)), strict=True):
+        axes[place] = op.moved(axes[place], op.shape[place], moves.roll, shift)
+    return op.layout(axes)
+
+
+def gather(op: Op) -> Layout:
+    """A gather from the input loses that axis. One from a table is an embedding: the indices' axes, then channels."""
+    source = op.operands[0]
+    if op.node.op == "OneHot":
+        axes = op.axes
+        axes.insert(op.node.attr["axis"].i % len(op.shape), ())
+        return op.layout(axes, weighted=True)
+    (place,) = op.named_axes(2, len(source.axes) if source else len(op.shape)) if op.node.op == "GatherV2" else (0,)
+    if source is None:
+        if place:
+            return op.unknown()
+        return op.layout([*op.axes, *[()] * (len(op.shape) - len(op.axes))], weighted=True)
+    if not place:
+        return op.unknown()
+    sizes = op.shape[place : len(op.shape) - len(source.axes) + place + 1]
+    gathered = [unfollowed(source.axes[place], size) for size in sizes]
+    return op.layout([*source.axes[:place], *gathered, *source.axes[place + 1 :]])
+
+
+def _cropped(op: Op, axis: Axis, size: int, window: slice) -> Axis:
+    if window == slice(None, None, -1):
+        return _flipped(op, axis)
+    if len(axis) == 1 and axis[0].patches:
+        first = axis[0].leading_tokens
+        start, stop, stride = map(op.walk.trial.value, (window.start, window.stop, window.step))
+        if range(axis[0].size)[start:stop:stride] == range(first, first + size_of(axis[0].patches)):
+            return axis[0].patches
+    return op.moved(axis, size, moves.crop, window.start, window.stop, window.step)
+
+
+def _flipped(op: Op, axis: Axis) -> Axis:
+    """Reversing an axis reverses each of its factors."""
+    return tuple(part for factor in axis for part in op.moved((factor,), factor.size, moves.flip))
+
+
+def _frame(axis: Axis, index: int) -> tuple[Factor, int] | None:
+    return (axis[0], index % axis[0].size) if len(axis) == 1 and axis[0].source else None
+
+
+def _total(*sizes: int) -> int:
+    return sum(sizes)
+
+
+def _remainder(total: int, *sizes: int) -> int:
+    return total - sum(size for size in sizes if size != -1)

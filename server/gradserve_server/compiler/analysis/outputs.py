@@ -1,0 +1,211 @@
+"""Reads each output off the graph: its task, its logits, and the layers that can explain it."""
+
+import logging
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+from gradserve import InvalidArgument
+from gradserve_server.compiler.analysis import endings
+from gradserve_server.compiler.analysis.analyse import Analysis
+from gradserve_server.compiler.analysis.defaults import before_scores, default_layer, layers_reaching, parallel_branch
+from gradserve_server.compiler.analysis.endings import Ending
+from gradserve_server.compiler.analysis.layers import Layer
+from gradserve_server.compiler.analysis.layouts import Axis, as_positions, size_of, sources_of
+from gradserve_server.compiler.analysis.reach import Reach, trace_reach
+from gradserve_server.compiler.formats import presets
+from gradserve_server.compiler.graph.graph import Graph
+from gradserve_server.compiler.scores import FOREGROUND, TOP_CLASS, Scoring, Task
+from gradserve_server.errors import LoadError, quote, suggest
+from gradserve_server.settings import OutputSettings
+from gradserve_server.text_files import read_text
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(eq=False)
+class Output:
+    """One of a model's outputs that can be explained."""
+
+    name: str
+    tensor: str
+    """The output itself or, where that is sorted, the scores before sorting."""
+    shape: tuple[int | None, ...]
+    class_axis: int
+    """Among the axes of `shape`."""
+    ending: Ending
+    scoring: Scoring
+    labels: tuple[str, ...]
+    layers: set[Layer]
+    reaches: dict[str, Reach]
+    score_kind: str
+    """What a map's score is: "probability", "log-probability", "logit" or "value"."""
+    default_layer: Layer
+    default_target: int
+
+    def reach(self, layer: Layer) -> Reach:
+        return self.reaches.get(layer.tensors[0], {})
+
+    def differentiated(self, graph: Graph, layer: Layer) -> str:
+        """What a request for the logit gets at a layer: "logit", "combined_logits" or "output"."""
+        if self.ending.after(graph, layer.tensors):
+            return "logit" if len(self.ending.logits) == 1 else "combined_logits"
+        is_linear = self.ending.activation is None and endings.is_affine(graph, self.tensor)
+        return "logit" if is_linear else "output"
+
+    def label(self, target: int) -> str | None:
+        return self.labels[target] if self.labels and target >= 0 else None
+
+    def find_target(self, model: str, target: int | str) -> int:
+        classes = self.scoring.classes
+        if not isinstance(target, str):
+            if not 0 <= target < classes:
+                raise InvalidArgument(f"Model {model!r} has the targets 0 to {classes - 1}, but got {target}.")
+            return int(target)
+        if not self.labels:
+            raise InvalidArgument(
+                f"Model {model!r} has no labels, but got the target {quote(target)}. "
+                f"Send an index from 0 to {classes - 1}, or set `labels`."
+            )
+        if (count := self.labels.count(target)) == 1:
+            return self.labels.index(target)
+        if count:
+            indices = [index for index, label in enumerate(self.labels) if label == target][:12]
+            raise InvalidArgument(f"Model {model!r} gives the label {quote(target)} to {indices}. Send the index.")
+        raise InvalidArgument(f"Model {model!r} has no label {quote(target)}. {suggest(target, self.labels)}")
+
+    def check_layer(self, model: str, layer: Layer) -> Layer:
+        if layer not in self.layers:
+            raise InvalidArgument(
+                f"No gradient flows from output {self.name!r} of model {model!r} to the positions of layer "
+                f"{layer.name!r}, so its map would be blank. Try {self.default_layer.name!r}."
+            )
+        return layer
+
+
+def read_output(model: str, analysis: Analysis, name: str, settings: OutputSettings, folder: Path) -> Output | None:
+    """None if no feature map can explain it."""
+    graph = analysis.traced.graph
+    tensor = graph.outputs[analysis.traced.output_names.index(name)]
+    if tensor not in analysis.layouts or not analysis.seen.dtypes[tensor].is_floating:
+        return None
+    tensor = endings.before_sorting(analysis, tensor)
+    shape = analysis.seen.shapes[tensor][1:]
+    class_axis, units = _class_axis(analysis, tensor)
+    dense = math.prod(shape) > units
+    ending = endings.read_ending(graph, tensor)
+    if dense and ending.activation == "Tanh":  # A picture, whose pixels are meant to saturate.
+        ending = Ending()
+
+    logits = next(iter(ending.logits.values())) if ending.is_direct else tensor
+    layers = layers_reaching(analysis, logits)
+    reaches = trace_reach(analysis.walk, tensor)
+    candidates = before_scores(analysis, layers, logits, units) if dense else layers
+    default = default_layer(analysis, candidates, reaches, logits)
+    if default is None:
+        return None
+
+    labels = _read_labels(settings.labels, folder)
+    activation = ending.activation if ending.is_direct or endings.is_probability(analysis, ending, tensor) else None
+    possible = _possible_tasks(analysis, tensor, ending, activation, len(labels))
+    if settings.task and settings.task not in possible:
+        where = " at each position" if dense else ""
+        advice = suggest(settings.task, possible)
+        raise LoadError(f"An output of {units} units{where} cannot be {settings.task!r}. {advice}")
+    ranks_by_output = bool(ending.logits) and not ending.is_direct
+    scoring = Scoring(settings.task or possible[0], units, activation, settings.threshold, dense, ranks_by_output)
+    if settings.threshold != 0.5 and not (scoring.two_sided or activation == "Sigmoid"):
+        raise LoadError(f"`threshold` is set, but output {name!r} is neither a sigmoid nor binary.")
+    if labels and len(labels) != scoring.classes:
+        hint = " A single unit is two classes: name the negative one first." if scoring.two_sided else ""
+        raise LoadError(f"Output {name!r} has {scoring.classes} classes but got {len(labels)} labels.{hint}")
+
+    is_open = dense and bool(analysis.layers.open_sources)
+    output = Output(
+        name=name,
+        tensor=tensor,
+        shape=tuple(None if is_open and axis != class_axis else size for axis, size in enumerate(shape)),
+        class_axis=class_axis,
+        ending=ending,
+        scoring=scoring,
+        labels=labels,
+        layers=set(layers),
+        reaches=reaches,
+        score_kind=_score_kind(scoring, is_linear=not ending.logits and endings.is_affine(graph, tensor)),
+        default_layer=default,
+        default_target=FOREGROUND if scoring.task == "segmentation" else TOP_CLASS,
+    )
+    if settings.layer:
+        output.default_layer = output.check_layer(model, analysis.layers.find(model, settings.layer))
+    elif beside := parallel_branch(analysis, candidates, default):
+        message = "Model %r has parallel branches: by default its maps show %r and not %r. Choose with `layer`."
+        log.warning(message, model, default.name, beside.name)
+    if settings.default_target is not None:
+        output.default_target = output.find_target(model, settings.default_target)
+    return output
+
+
+def _class_axis(analysis: Analysis, tensor: str) -> tuple[int, int]:
+    """Returns the axis and its size. An output of positions alone has one class, on no axis."""
+    shape = analysis.seen.shapes[tensor][1:]
+    axes = analysis.layouts[tensor].axes[1:]
+    positional = [_holds_positions(analysis, axis, is_last=place == len(axes) - 1) for place, axis in enumerate(axes)]
+    if not any(positional) and sum(size > 1 for size in shape) > 1:  # Behind a bottleneck: channels last.
+        return len(shape) - 1, shape[-1]
+    others = [place for place in range(len(shape)) if not positional[place]]
+    if not others:
+        return len(shape), 1
+    place = max(others, key=lambda place: (shape[place] > 1, place))
+    return place, shape[place]
+
+
+def _holds_positions(analysis: Analysis, axis: Axis, *, is_last: bool) -> bool:
+    """Before the last axis, cells that were upsampled or lost count too. In the last, they may be classes."""
+    if axis and all(factor.source in analysis.layers.positions for factor in axis):
+        return True
+    if is_last or size_of(axis) == 1:
+        return False
+    return axis[0].lost or (axis[0].source in analysis.layers.positions and as_positions(axis) is not None)
+
+
+def _possible_tasks(analysis: Analysis, tensor: str, ending: Ending, activation: str | None, labels: int) -> list[Task]:
+    """The tasks that an output could have, the likeliest first. `labels` is their number."""
+    shape = analysis.seen.shapes[tensor][1:]
+    _, units = _class_axis(analysis, tensor)
+    names_two_classes = units == 1 and labels == 2
+    if math.prod(shape) > units:
+        axes = analysis.layouts[tensor].axes
+        is_warped = len(shape) > 2 and any(factor.lost for axis in axes for factor in axis)
+        per_position = is_warped or any(map(sources_of, axes))
+        # A detector lists its scales end to end, and its sigmoids are boxes as well as scores.
+        is_list = not per_position and any(node.op == "ConcatV2" for node in ending.tail)
+        if (activation and not is_list) or (units > 1 and per_position) or names_two_classes:
+            return ["segmentation", "regression"]
+        return ["regression", "segmentation"]
+    if units == 1:
+        is_probability = activation == "Sigmoid" or (activation == "Softmax" and not ending.is_direct)
+        return ["binary", "regression"] if is_probability or names_two_classes else ["regression", "binary"]
+    if activation == "Sigmoid":
+        return ["multilabel", "classification", "regression"]
+    if shape == (units, 1) and not activation:  # One value for each step of a forecast.
+        return ["regression", "classification", "multilabel"]
+    return ["classification", "multilabel", "regression"]
+
+
+def _score_kind(scoring: Scoring, *, is_linear: bool) -> str:
+    if scoring.task == "regression":
+        return "value"
+    if scoring.activation:
+        return "log-probability" if scoring.activation == "LogSoftmax" else "probability"
+    return "logit" if is_linear else "value"
+
+
+def _read_labels(labels: tuple[str, ...] | str | Path | None, folder: Path) -> tuple[str, ...]:
+    if not isinstance(labels, str | Path):
+        return labels or ()
+    if labels == "imagenet":
+        return presets.imagenet_labels()
+    lines = read_text(folder / Path(labels).expanduser()).split("\n")
+    if not (found := tuple(line.strip() for line in lines if line.strip())):
+        raise LoadError(f"The labels file {str(labels)!r} is empty.")
+    return found

@@ -1,0 +1,1 @@
+"""Opens a model in whichever format its owner saved it."""

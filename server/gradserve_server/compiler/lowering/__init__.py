@@ -1,0 +1,1 @@
+"""Rewrites a graph for LiteRT, and converts it."""

@@ -1,0 +1,136 @@
+"""Applies a model's declared preprocessing to one sample."""
+
+import math
+from typing import Literal
+
+import numpy as np
+import tensorflow as tf
+from PIL import Image
+
+from gradserve.results import Array, Box
+from gradserve_server.compiler.analysis.analyse import looks_like_pixel_scaling
+from gradserve_server.errors import LoadError
+from gradserve_server.settings import Preprocessing
+
+# A thin strip would take gigabytes once resized. Past this many crops' worth of pixels, only the crop is computed,
+# which rounds a little differently.
+_MOST_CROPS_RESIZED = 16
+
+
+class ResizeThenCrop(Preprocessing, frozen=True):
+    """The preprocessing of timm and transformers: Pillow resizes the whole image, and its centre is kept.
+
+    `Preprocessing` crops first, to whole pixels of the original, which shifts and scales the result a little.
+    """
+
+    resized: tuple[int, int]
+    """The height and width before the crop."""
+    crop_mode: Literal["center", "squash", "border"]
+    """timm's `crop_mode`: the image keeps its shape and covers `resized`, is stretched to it, or is padded to it."""
+    rounds_margin: bool
+    """Half of an odd margin is rounded to even by timm, and down by transformers."""
+
+    def as_crop_then_resize(self) -> Preprocessing:
+        """Returns the closest preprocessing that a settings file could state."""
+        return Preprocessing(**self.model_dump(include=set(Preprocessing.model_fields)))
+
+    def crop_window(self, rows: int, columns: int) -> tuple[int, int, int, int]:
+        """Returns the left, top, right and bottom of the crop within a resized image."""
+        assert self.size
+        to_whole = round if self.rounds_margin else int
+        top = to_whole((rows - self.size[0]) / 2)
+        left = to_whole((columns - self.size[1]) / 2)
+        return left, top, left + self.size[1], top + self.size[0]
+
+    def resized_shape(self, height: int, width: int) -> tuple[int, int]:
+        rows, columns = self.resized
+        if self.crop_mode == "squash":
+            return rows, columns
+        if rows == columns:  # Both libraries round the longer side down.
+            shorter = min(height, width)
+            return rows * height // shorter, columns * width // shorter
+        shrink = min(height / rows, width / columns)
+        return round(height / shrink), round(width / shrink)
+
+
+class Preprocessor:
+    """Works on samples whose channels come last."""
+
+    def __init__(self, settings: Preprocessing, channels: int | None) -> None:
+        for key in ("scale", "mean", "std"):
+            if (count := np.size(getattr(settings, key))) not in (1, channels):
+                raise LoadError(f"preprocessing.{key} has {count} values, but the input has {channels} channels.")
+        if settings.channel_order == "bgr" and channels != 3:
+            raise LoadError(f"preprocessing.channel_order is 'bgr', but the input has {channels} channels, not 3.")
+        if isinstance(settings, ResizeThenCrop):
+            _refuse_padding(settings)
+        self.settings = settings
+        gain, offset = np.divide(settings.scale, settings.std), -np.divide(settings.mean, settings.std)
+        self._gain, self._offset = (np.atleast_1d(one).astype(np.float32) for one in np.broadcast_arrays(gain, offset))
+        self.changes_values = bool((self._gain != 1).any() or self._offset.any())
+        self.rescales_pixels = looks_like_pixel_scaling(self._offset, 255 * self._gain + self._offset)
+
+    def fit(self, pixels: Array, size: tuple[int, int]) -> tuple[Array, Box]:
+        """Crops and resizes. Returns the part of `pixels` that was kept, too."""
+        if isinstance(self.settings, ResizeThenCrop):
+            return _resize_then_crop(self.settings, pixels, size)
+        height, width = pixels.shape[:2]
+        box = Box(0, 0, width, height)
+        if fraction := self.settings.crop:
+            rows = max(int(min(height, width * size[0] / size[1]) * fraction), 1)
+            columns = max(int(min(width, height * size[1] / size[0]) * fraction), 1)
+            box = Box((width - columns) // 2, (height - rows) // 2, columns, rows)
+            pixels = pixels[box.y : box.y + rows, box.x : box.x + columns]
+        if pixels.shape[:2] != size:
+            # TensorFlow's kernels, as in training: OpenCV's cubic differs, and it rounds to 8 bits.
+            with tf.device("CPU:0"):
+                pixels = pixels if pixels.dtype == np.uint8 else pixels.astype(np.float32, copy=False)
+                pixels = tf.image.resize(
+                    pixels, size, self.settings.interpolation, antialias=self.settings.antialias
+                ).numpy()
+        return pixels, box
+
+    def rescale(self, sample: Array) -> Array:
+        if self.settings.channel_order == "bgr":
+            sample = sample[..., ::-1]
+        if not self.changes_values:
+            return sample
+        # NumPy is slow to broadcast along a short last axis, so whole rows are scaled at once.
+        repeats = sample.shape[-2] if sample.ndim > 2 and len(self._gain) > 1 else 1
+        rows = sample.astype(np.float32, order="C").reshape(-1, sample.shape[-1] * repeats)
+        rows *= np.tile(self._gain, repeats)
+        rows += np.tile(self._offset, repeats)
+        return rows.reshape(sample.shape)
+
+
+def _refuse_padding(settings: ResizeThenCrop) -> None:
+    assert settings.size
+    if settings.crop_mode == "border" or np.less(settings.resized, settings.size).any():
+        raise LoadError(
+            "It was published with a preprocessing that pads images, which is not supported. "
+            "To crop them instead, set `preprocessing = { crop = true }`."
+        )
+
+
+def _resize_then_crop(settings: ResizeThenCrop, pixels: Array, size: tuple[int, int]) -> tuple[Array, Box]:
+    """Returns the crop, and where it lies in `pixels`."""
+    height, width = pixels.shape[:2]
+    rows, columns = settings.resized_shape(height, width)
+    window = settings.crop_window(rows, columns)
+    left, right = (edge * width / columns for edge in window[0::2])
+    top, bottom = (edge * height / rows for edge in window[1::2])
+    resample = Image.Resampling[settings.interpolation.upper()]
+
+    def resize(values: Array) -> Array:
+        image = Image.fromarray(values)
+        if rows * columns > _MOST_CROPS_RESIZED * math.prod(size):
+            return np.asarray(image.resize(size[::-1], resample, box=(left, top, right, bottom)))
+        return np.asarray(image.resize((columns, rows), resample).crop(window))
+
+    if pixels.dtype == np.uint8 and pixels.shape[2] == 3:
+        cropped = resize(pixels)
+    else:  # Pillow takes anything else one channel at a time.
+        channels = np.moveaxis(pixels, 2, 0).astype(np.float32)
+        cropped = np.stack([resize(channel) for channel in channels], axis=2)
+    x, y = math.floor(left), math.floor(top)
+    return cropped, Box(x, y, math.ceil(right) - x, math.ceil(bottom) - y)

@@ -1,1 +1,0 @@
-"""Decides when, and with which others, a request runs."""

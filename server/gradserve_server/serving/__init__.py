@@ -1,0 +1,1 @@
+"""Decides which version answers a request, when, and beside which others."""

@@ -1,0 +1,1 @@
+"""Reads samples from files, and writes results to them."""

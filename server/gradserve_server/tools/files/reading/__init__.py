@@ -1,0 +1,66 @@
+"""Reads files as samples for a model's inputs.
+
+`arrays` reads NumPy's files. For a text table, `tables` reads the numbers, with the help of `cells`, `separators` and
+`headers`. Then `series` fits them to the model, with the help of `columns`.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from gradserve import InputInfo, InvalidArgument
+from gradserve.samples import Sample
+from gradserve_server.tools.files.reading import arrays, series
+
+_ARRAYS = {".npy", ".npz"}
+_IMAGES = {".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff"}
+_TABLES = {".csv", ".tsv", ".txt"}
+
+
+@dataclass(frozen=True, slots=True)
+class FileSample:
+    """A sample, and what its file says about it."""
+
+    sample: Sample
+    index: int | None = None
+    """Its place in a file that holds a batch."""
+    channels: tuple[str, ...] = ()
+    """The names of a table's columns."""
+
+
+def suffixes(inputs: Sequence[InputInfo]) -> set[str]:
+    """The kinds of file that a model could take."""
+    if len(inputs) > 1:
+        return {".npz"}
+    accepted = set(_ARRAYS)
+    if len(inputs[0].position_axes) == 2:
+        accepted |= _IMAGES
+    if len(series.long_axes(inputs[0])) <= 2:
+        accepted |= _TABLES
+    return accepted
+
+
+def read_samples(
+    path: Path, inputs: Sequence[InputInfo], *, columns: Sequence[str] = (), decimal: str | None = None
+) -> Iterator[FileSample]:
+    """Yields at least one sample, or raises `InvalidArgument` with a message that does not repeat the path.
+
+    For a table, `columns` picks the channels by name or by number from 1, and `decimal` is "." or ",".
+    """
+    suffix = path.suffix.lower()
+    try:
+        if suffix in _ARRAYS:
+            for index, sample in arrays.read(path, inputs):
+                yield FileSample(sample, index)
+        elif len(inputs) > 1:
+            names = ", ".join(repr(model_input.name) for model_input in inputs)
+            raise InvalidArgument(f"The model has several inputs. Give it a .npz file with the arrays {names}.")
+        elif suffix in _IMAGES or (suffix not in _TABLES and inputs[0].accepts_images):
+            yield FileSample(path.read_bytes())
+        else:
+            table = series.read(path, inputs[0], columns, decimal)
+            yield FileSample(table.values, channels=table.names)
+    except OSError as error:
+        raise InvalidArgument(f"Cannot read it: {error.strerror or error}.") from None
+    except MemoryError:
+        raise InvalidArgument("It does not fit in memory. Split it.") from None
