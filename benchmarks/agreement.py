@@ -26,7 +26,9 @@ TOLERANCE = 1e-4
 
 def image():
     pixels = cv2.imread(str(files("gradserve_server.cli") / "chelsea.png"), cv2.IMREAD_COLOR_RGB)
-    return np.float32((cv2.resize(pixels, (224, 224)) / 255 - (0.485, 0.456, 0.406)) / (0.229, 0.224, 0.225))
+    return np.float32(
+        (cv2.resize(pixels, (224, 224)) / 255 - (0.485, 0.456, 0.406)) / (0.229, 0.224, 0.225)
+    )
 
 
 def compare(methods, client, peer):
@@ -34,17 +36,30 @@ def compare(methods, client, peer):
     sample, disagreements = image(), 0
     logits = client.explain("m", sample, preprocessed=True).outputs
     # One class with a score of each sign, since Ablation-CAM's definitions part at a negative one.
-    targets = [int(logits.argmax()), int(np.where(logits < min(logits.max(), 0), logits, -np.inf).argmax())]
-    print(f"{'Stage':7}{'Logit':7}{'Method':13}{'Returned':10}{'Min-max':10}{'Aligned':10}Definition changed")
+    targets = [
+        int(logits.argmax()),
+        int(np.where(logits < min(logits.max(), 0), logits, -np.inf).argmax()),
+    ]
+    print(
+        f"{'Stage':7}{'Logit':7}{'Method':13}{'Returned':10}{'Min-max':10}{'Aligned':10}Definition changed"
+    )
     for (stage, layer), target, method in itertools.product(LAYERS.items(), targets, methods):
-        ours = client.explain("m", sample, preprocessed=True, layer=layer, target=target, method=method).heatmap
-        theirs, aligned, change = peer.call("agreement_peer:maps", MODEL, sample, stage, method, target)
-        gaps = [np.abs(one - other).max() for one, other in ((ours, theirs), (min_max(ours), theirs), (ours, aligned))]
+        ours = client.explain(
+            "m", sample, preprocessed=True, layer=layer, target=target, method=method
+        ).heatmap
+        theirs, aligned, change = peer.call(
+            "agreement_peer:maps", MODEL, sample, stage, method, target
+        )
+        gaps = [
+            np.abs(one - other).max()
+            for one, other in ((ours, theirs), (min_max(ours), theirs), (ours, aligned))
+        ]
         agrees = ours.any() and gaps[-1] <= TOLERANCE
         disagreements += not agrees
         figures = "".join(f"{gap:<10.1e}" for gap in gaps)
         print(
-            f"{stage:<7}{logits[target]:<7.2f}{method:13}{figures}{change}{'' if agrees else ' DISAGREES'}", flush=True
+            f"{stage:<7}{logits[target]:<7.2f}{method:13}{figures}{change}{'' if agrees else ' DISAGREES'}",
+            flush=True,
         )
     return disagreements
 

@@ -52,5 +52,7 @@ def maps(name, image, stage, method, target):
     positive = np.float32(np.maximum(signed[0], 0))
     size = image.shape[1::-1]
     # The maps above are the library's only if its own last steps turn the recorded one into what it returned.
-    assert np.array_equal(scale_cam_image(scale_cam_image(np.maximum(seen["signed"], 0), size))[0], returned)
+    assert np.array_equal(
+        scale_cam_image(scale_cam_image(np.maximum(seen["signed"], 0), size))[0], returned
+    )
     return returned, cv2.resize(positive / (positive.max() or 1), size), change

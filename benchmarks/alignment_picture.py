@@ -18,7 +18,10 @@ def unpadded_model() -> keras.Model:
     averaging = keras.initializers.Constant(1 / 9)
     blocks = []
     for block in range(1, 7):
-        blocks += [layers.Conv2D(1, 3, kernel_initializer=averaging, name=f"conv{block}"), layers.MaxPooling2D()]
+        blocks += [
+            layers.Conv2D(1, 3, kernel_initializer=averaging, name=f"conv{block}"),
+            layers.MaxPooling2D(),
+        ]
     head = [layers.Flatten(), layers.Dense(1, kernel_initializer="ones")]
     return keras.Sequential([keras.Input((SIDE, SIDE, 1)), *blocks, *head])
 

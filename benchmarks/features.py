@@ -37,12 +37,19 @@ def report(title, sides, seconds):
     times = interleaved_medians({name: call for name, (call, _) in sides.items()}, seconds)
     times = {name: ms / sides[name][1] for name, ms in times.items()}
     first = next(iter(times.values()))
-    print(title, *(f"  {name}: {ms:.2f} ms, {ms / first:.2f}x" for name, ms in times.items()), sep="\n", flush=True)
+    print(
+        title,
+        *(f"  {name}: {ms:.2f} ms, {ms / first:.2f}x" for name, ms in times.items()),
+        sep="\n",
+        flush=True,
+    )
 
 
 def convolutions(shape, kind=layers.Conv1D, pooling=layers.GlobalAveragePooling1D, size=5):
     steps = [kind(filters, size, strides=2, activation="relu") for filters in (16, 32, 32, 64)]
-    return enliven(keras.Sequential([keras.Input(shape), *steps, pooling(), layers.Dense(5, "softmax")]), None)
+    return enliven(
+        keras.Sequential([keras.Input(shape), *steps, pooling(), layers.Dense(5, "softmax")]), None
+    )
 
 
 def small(folder):
@@ -81,28 +88,39 @@ def resnet(folder):
     with serving(folder, {"m": {"source": RESNET}}) as server:
         explain = partial(server.client.explain, "m", TENSOR)
         sides = {"uint8 tensor": explain, "top_k=5": partial(explain, top_k=5)}
-        report("ResNet-50", sides | {method: partial(explain, method=method) for method in METHODS}, 40)
+        report(
+            "ResNet-50", sides | {method: partial(explain, method=method) for method in METHODS}, 40
+        )
         sides = {
             "uint8 tensor": explain,
             "regions": partial(explain, regions=True),
             "JPEG picture": partial(explain, format="jpeg"),
             "12-megapixel JPEG": partial(server.client.explain, "m", jpeg),
-            "12-megapixel JPEG, and its picture": partial(server.client.explain, "m", jpeg, format="jpeg"),
+            "12-megapixel JPEG, and its picture": partial(
+                server.client.explain, "m", jpeg, format="jpeg"
+            ),
             "unlisted layer, one stage back": partial(explain, layer="stack2_block5_out"),
         }
         report("ResNet-50", sides, 12)
         ours = interleaved_medians({"": partial(explain, method="ablationcam")}, 1)[""] / 1000
     whole = ablation_through_the_network()
-    print(f"  ablationcam: {ours:.2f} s, {whole / ours:.0f}x faster than {whole:.0f} s through the whole network")
+    print(
+        f"  ablationcam: {ours:.2f} s, {whole / ours:.0f}x faster than {whole:.0f} s through the whole network"
+    )
 
 
 def ablation_through_the_network():
     """Seconds for all 2,048 channels, scaled up from those timed, at the best of three batch sizes."""
     model = keras_hub.models.ImageClassifier.from_preset(RESNET)
-    run = tf.function(lambda images, kept: model.output_dense(model.pooler(model.backbone(images) * kept)))
+    run = tf.function(
+        lambda images, kept: model.output_dense(model.pooler(model.backbone(images) * kept))
+    )
     times = []
     for size in (1, 8, 32):
-        images, kept = np.stack([noise(224, 224, 3)] * size), 1 - np.eye(2048, dtype=np.float32)[:, None, None]
+        images, kept = (
+            np.stack([noise(224, 224, 3)] * size),
+            1 - np.eye(2048, dtype=np.float32)[:, None, None],
+        )
         run(images, kept[:size])
         start = time.perf_counter()
         for first in range(0, ABLATED_CHANNELS, size):
@@ -113,8 +131,14 @@ def ablation_through_the_network():
 
 def large(folder):
     convolutions((None, 12)).save(folder / "open.keras")
-    convolutions((96, 96, 96, 1), layers.Conv3D, layers.GlobalAveragePooling3D, 3).save(folder / "volume.keras")
-    models = {"open": {"source": "open.keras"}, "volume": {"source": "volume.keras"}, "vit": {"source": VIT}}
+    convolutions((96, 96, 96, 1), layers.Conv3D, layers.GlobalAveragePooling3D, 3).save(
+        folder / "volume.keras"
+    )
+    models = {
+        "open": {"source": "open.keras"},
+        "volume": {"source": "volume.keras"},
+        "vit": {"source": VIT},
+    }
     with serving(folder, models) as server:
         explain, volume = server.client.explain, noise(96, 96, 96, 1)
         sides = {

@@ -35,7 +35,11 @@ def write_photos(folder, count):
     for number in range(count):
         top, left, bottom, right = random.integers(1, 40, 4)
         path = folder / f"{number:04}.jpg"
-        cv2.imwrite(path, cv2.resize(pixels[top:-bottom, left:-right], PHOTO_SIZE), [cv2.IMWRITE_JPEG_QUALITY, 90])
+        cv2.imwrite(
+            path,
+            cv2.resize(pixels[top:-bottom, left:-right], PHOTO_SIZE),
+            [cv2.IMWRITE_JPEG_QUALITY, 90],
+        )
         yield path.read_bytes()
 
 
@@ -49,7 +53,9 @@ def write_ecgs(folder, count):
         beat = sum(height * np.exp(-(((phase - at) / width) ** 2)) for height, at, width in waves)
         leads = (beat * random.normal(0.5, 0.7, 12) + random.normal(0, 0.005, (2000, 12))).round(3)
         table = np.hstack([seconds, leads])
-        np.savetxt(folder / f"{number:04}.csv", table, "%.3f", ",", header=f"time,{LEADS}", comments="")
+        np.savetxt(
+            folder / f"{number:04}.csv", table, "%.3f", ",", header=f"time,{LEADS}", comments=""
+        )
         yield leads.astype(np.float32)
 
 
@@ -63,16 +69,30 @@ def stream(client, samples):
 def command(address, folder, count, *flags):
     """Returns the seconds that passed, and the seconds of CPU that the command took."""
     with tempfile.TemporaryDirectory() as out:
-        line = [sys.executable, "-m", "gradserve_server", "explain", folder, "--address", address, "--out", out]
+        line = [
+            sys.executable,
+            "-m",
+            "gradserve_server",
+            "explain",
+            folder,
+            "--address",
+            address,
+            "--out",
+            out,
+        ]
         before, start = resource.getrusage(resource.RUSAGE_CHILDREN), time.perf_counter()
-        printed = subprocess.run([*line, "--json", *flags], check=True, stdout=subprocess.PIPE).stdout
+        printed = subprocess.run(
+            [*line, "--json", *flags], check=True, stdout=subprocess.PIPE
+        ).stdout
         seconds, after = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN)
     assert len(printed.splitlines()) == count
     return seconds, after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
 
 
 def cpu_milliseconds(work, repeats=200):
-    return min(timeit.repeat(work, timer=time.process_time, number=repeats, repeat=3)) / repeats * 1000
+    return (
+        min(timeit.repeat(work, timer=time.process_time, number=repeats, repeat=3)) / repeats * 1000
+    )
 
 
 def table_parts(client, path):
@@ -80,7 +100,9 @@ def table_parts(client, path):
     inputs = client.get_model("model").inputs
     (read,) = read_samples(path, inputs)
     result = client.explain("model", read.sample)
-    pixels = cv2.imdecode(np.frombuffer(draw(result, read.sample, channels=read.channels), np.uint8), cv2.IMREAD_COLOR)
+    pixels = cv2.imdecode(
+        np.frombuffer(draw(result, read.sample, channels=read.channels), np.uint8), cv2.IMREAD_COLOR
+    )
     cv2.setNumThreads(0)  # As in the command.
     parts = {
         "reading": lambda: list(read_samples(path, inputs)),
@@ -102,9 +124,13 @@ def compare(title, source, write, count, rounds):
         for _ in range(rounds):
             streams.append(stream(client, samples))
             commands["with pictures"].append(command(server.address, folder, count))
-            commands["--picture none"].append(command(server.address, folder, count, "--picture", "none"))
+            commands["--picture none"].append(
+                command(server.address, folder, count, "--picture", "none")
+            )
         start_up, _ = command(server.address, min(Path(folder).iterdir()), 1)
-        print(f"{title}, {count} files, engine {client.get_model('model').engine}, median of {rounds}")
+        print(
+            f"{title}, {count} files, engine {client.get_model('model').engine}, median of {rounds}"
+        )
         if write is write_ecgs:
             print(f"  ms of CPU for one file: {table_parts(client, min(Path(folder).iterdir()))}")
     streamed = statistics.median(streams)
@@ -129,9 +155,13 @@ def main():
         compare("ResNet-50 on JPEG photos", "hf://timm/resnet50.a1_in1k", write_photos, *sizes)
     if arguments.only != "photos":
         if data := os.environ.get("GRADSERVE_TEST_DATA"):
-            compare("The ECG model on CSV files", Path(data, "ecg-avb/model.json"), write_ecgs, *sizes)
+            compare(
+                "The ECG model on CSV files", Path(data, "ecg-avb/model.json"), write_ecgs, *sizes
+            )
         else:
-            print("Skipped the ECG model: GRADSERVE_TEST_DATA does not name a folder of real models.")
+            print(
+                "Skipped the ECG model: GRADSERVE_TEST_DATA does not name a folder of real models."
+            )
 
 
 if __name__ == "__main__":

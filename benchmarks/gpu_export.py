@@ -38,14 +38,20 @@ def opened(network):
 
 def seed(network, variables):
     """Returns the kernels' shapes. The statistics are fitted to the new kernels, or the activations would explode."""
-    shapes = {name: tuple(variable.shape) for name, variable in variables.items() if name.endswith("/kernel")}
+    shapes = {
+        name: tuple(variable.shape)
+        for name, variable in variables.items()
+        if name.endswith("/kernel")
+    }
     for name, shape in shapes.items():
         variables[name].assign(seeded_kernel(name, shape))
     for layer in network._flatten_layers():
         if isinstance(layer, keras.layers.BatchNormalization):
             layer.momentum = 0
             # Weak residual branches, as training gives. Strong random ones magnify rounding in every block.
-            layer.gamma.assign(np.full(layer.gamma.shape, 0.1 if layer.name.endswith("_3_bn") else 1))
+            layer.gamma.assign(
+                np.full(layer.gamma.shape, 0.1 if layer.name.endswith("_3_bn") else 1)
+            )
             layer.beta.assign(np.full(layer.beta.shape, 0.2))
     network(shifted(opened(network).inputs[0].prepare(PHOTO, False).array, 8), training=True)
     return shapes
@@ -78,16 +84,23 @@ def export(name):
         resident.append(names.get((value.shape, value.tobytes()), f"constant/{place}"))
         weights[resident[-1]] = value
 
-    answers = [runner.plain.executable.answer([row[None]], question) for row in shifted(image, max(BATCHES))]
+    answers = [
+        runner.plain.executable.answer([row[None]], question)
+        for row in shifted(image, max(BATCHES))
+    ]
     maps, _, _, outputs = map(np.concatenate, zip(*answers, strict=True))
     assert maps.any(axis=(1, 2)).all(), "Blank maps would agree for nothing."
     contents = {"image": image, "question": question, "maps": maps, "outputs": outputs}
     for batch in BATCHES:
         images = shifted(image, batch)
-        whole = xla.function(runner.program, xla.whole, [*specs_of([images]), questions_spec(batch)])
+        whole = xla.function(
+            runner.program, xla.whole, [*specs_of([images]), questions_spec(batch)]
+        )
         alone = xla.function(runner.program, forward, specs_of([images]))
         for tf32 in (False, True):
-            contents[program_key("whole", batch, tf32)] = stablehlo(whole, [images, question.repeat(batch, 0)], tf32)
+            contents[program_key("whole", batch, tf32)] = stablehlo(
+                whole, [images, question.repeat(batch, 0)], tf32
+            )
             contents[program_key("forward", batch, tf32)] = stablehlo(alone, [images], tf32)
     contents |= {f"weight {key}": value for key, value in weights.items() if key not in seeded}
     manifest = {"resident": resident, "seeded": seeded, "tensorflow": tf.__version__}

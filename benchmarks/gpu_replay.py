@@ -32,7 +32,9 @@ def compiled(text, resident, device):
     """Like the engine's own call: arrays go to the device, and every result comes back."""
     options = jax.extend.backend.get_compile_options(num_replicas=1, num_partitions=1)
     executable = device.client.compile_and_load(text.tobytes().decode(), [device], options)
-    return lambda *arrays: [np.asarray(one) for one in executable.execute([*jax.device_put(arrays, device), *resident])]
+    return lambda *arrays: [
+        np.asarray(one) for one in executable.execute([*jax.device_put(arrays, device), *resident])
+    ]
 
 
 def error(actual, expected):
@@ -46,7 +48,9 @@ def verdict(met, judged):
 def replay(bundle, device, batches, seconds):
     """Prints a table, and returns the number of wrong answers."""
     manifest = json.loads(str(bundle["manifest"]))
-    weights = {key.removeprefix("weight "): bundle[key] for key in bundle if key.startswith("weight ")}
+    weights = {
+        key.removeprefix("weight "): bundle[key] for key in bundle if key.startswith("weight ")
+    }
     weights |= {name: seeded_kernel(name, shape) for name, shape in manifest["seeded"].items()}
     resident = jax.device_put([weights[name] for name in manifest["resident"]], device)
     on_gpu = device.platform == "gpu"
@@ -62,7 +66,8 @@ def replay(bundle, device, batches, seconds):
 
     def row(tf32, batch):
         whole, forward = (
-            compiled(bundle[program_key(one, batch, tf32)], resident, device) for one in ("whole", "forward")
+            compiled(bundle[program_key(one, batch, tf32)], resident, device)
+            for one in ("whole", "forward")
         )
         images, questions = shifted(bundle["image"], batch), bundle["question"].repeat(batch, 0)
         channels_first = np.ascontiguousarray(images.transpose(0, 3, 1, 2))
@@ -73,7 +78,9 @@ def replay(bundle, device, batches, seconds):
         }
         ours, alone, theirs = (call() for call in sides.values())
         maps, outputs = bundle["maps"][:batch], bundle["outputs"][:batch]
-        errors = [error(one[0], maps) for one in (ours, theirs)] + [error(one[-1], outputs) for one in (ours, alone)]
+        errors = [error(one[0], maps) for one in (ours, theirs)] + [
+            error(one[-1], outputs) for one in (ours, alone)
+        ]
         right = tf32 or np.max(errors) <= TOLERANCE
         changed = np.sum(ours[-1].argmax(axis=1) != outputs.argmax(axis=1))
 
@@ -85,7 +92,12 @@ def replay(bundle, device, batches, seconds):
             f"{cost:.2f}, {verdict(cost <= MAX_OVER_FORWARD, on_gpu and cost >= MIN_OVER_FORWARD)}",
             f"{lead:.2f}" + f", {verdict(lead >= MIN_OVER_PYTORCH, on_gpu)}" * (batch == 1),
         ]
-        print("|", " | ".join(map(str, cells)), "|" if right else f"| WRONG by {np.max(errors):.1e}", flush=True)
+        print(
+            "|",
+            " | ".join(map(str, cells)),
+            "|" if right else f"| WRONG by {np.max(errors):.1e}",
+            flush=True,
+        )
         return right
 
     wrong = 0
@@ -100,14 +112,18 @@ def main():
     parser.add_argument("--folder", type=Path, default=FOLDER, help="default: %(default)s")
     parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
     parser.add_argument("--batches", nargs="+", type=int, choices=BATCHES, default=BATCHES)
-    parser.add_argument("--seconds", type=float, default=4, help="for each row; default: %(default)s")
+    parser.add_argument(
+        "--seconds", type=float, default=4, help="for each row; default: %(default)s"
+    )
     parser.add_argument("--cpu", action="store_true", help="try the script without a GPU")
     arguments = parser.parse_args()
     if not (arguments.cpu or (jax.default_backend() == "gpu" and torch.cuda.is_available())):
         sys.exit("JAX and PyTorch must both see a GPU. Add --cpu to try the script without one.")
     device = jax.devices("cpu" if arguments.cpu else "gpu")[0]
     torch.backends.cudnn.benchmark = True
-    print(f"{device.device_kind}, JAX {jax.__version__}, PyTorch {torch.__version__}. Times include transfers.")
+    print(
+        f"{device.device_kind}, JAX {jax.__version__}, PyTorch {torch.__version__}. Times include transfers."
+    )
     wrong = 0
     for name in arguments.models:
         if not (path := arguments.folder / f"{name}.npz").exists():

@@ -10,7 +10,10 @@ def convolution(weights, name, stride=1):
     """With its batch normalisation."""
     kernel = torch.from_numpy(weights[f"{name}_conv/kernel"]).permute(3, 2, 0, 1)
     filters, channels, size, _ = kernel.shape
-    conv, norm = nn.Conv2d(channels, filters, size, stride, size // 2, bias=False), nn.BatchNorm2d(filters)
+    conv, norm = (
+        nn.Conv2d(channels, filters, size, stride, size // 2, bias=False),
+        nn.BatchNorm2d(filters),
+    )
     conv.weight.data.copy_(kernel)
     parts = {"gamma": norm.weight, "beta": norm.bias, "moving_mean": norm.running_mean}
     for key, tensor in (parts | {"moving_variance": norm.running_var}).items():
@@ -22,7 +25,10 @@ class Block(nn.Module):
     def __init__(self, weights, name, stride):
         super().__init__()
         strides = (1, stride, 1) if f"{name}_3_conv/kernel" in weights else (stride, 1)
-        steps = [(convolution(weights, f"{name}_{at}", one), nn.ReLU(True)) for at, one in enumerate(strides, 1)]
+        steps = [
+            (convolution(weights, f"{name}_{at}", one), nn.ReLU(True))
+            for at, one in enumerate(strides, 1)
+        ]
         self.branch = nn.Sequential(*itertools.chain(*steps))[:-1]
         projects = f"{name}_0_conv/kernel" in weights
         self.shortcut = convolution(weights, f"{name}_0", stride) if projects else nn.Identity()
@@ -40,7 +46,9 @@ class HookedGradCam:
             for stack, block in itertools.product(range(4), range(6))
             if f"{(name := f'stack{stack}_block{block}')}_1_conv/kernel" in weights
         ]
-        kernel, bias = (torch.from_numpy(weights[f"predictions/{key}"]) for key in ("kernel", "bias"))
+        kernel, bias = (
+            torch.from_numpy(weights[f"predictions/{key}"]) for key in ("kernel", "bias")
+        )
         dense = nn.Linear(*kernel.shape)
         dense.load_state_dict({"weight": kernel.T, "bias": bias})
         stem = [convolution(weights, "conv1", 2), nn.ReLU(True), nn.MaxPool2d(3, 2, 1)]

@@ -26,7 +26,9 @@ def add_handlers(server, unary, stream):
 
 def threaded(ports):
     server = grpc.server(ThreadPoolExecutor(WORKERS))
-    port = add_handlers(server, lambda request, _: b"ok", lambda requests, _: (b"ok" for _ in requests))
+    port = add_handlers(
+        server, lambda request, _: b"ok", lambda requests, _: (b"ok" for _ in requests)
+    )
     server.start()
     ports.put(port)
     threading.Event().wait(300)
@@ -65,9 +67,15 @@ def main():
     for size in (48_000, 600_000):
         sides, payload = {}, bytes(size)
         for name, channel in channels.items():
-            for kind, call in (("unary", channel.unary_unary("/Echo/Unary")), ("streamed", open_stream(channel))):
+            for kind, call in (
+                ("unary", channel.unary_unary("/Echo/Unary")),
+                ("streamed", open_stream(channel)),
+            ):
                 sides[f"{name} {kind}"] = lambda call=call, payload=payload: call(payload)
-        print(f"{size // 1000} kB: " + ", ".join(f"{k} {ms:.2f} ms" for k, ms in interleaved_medians(sides, 4).items()))
+        print(
+            f"{size // 1000} kB: "
+            + ", ".join(f"{k} {ms:.2f} ms" for k, ms in interleaved_medians(sides, 4).items())
+        )
     for name, channel in channels.items():
         idle = [open_stream(channel) for _ in range(IDLE_STREAMS)]
         try:

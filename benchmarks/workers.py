@@ -36,7 +36,9 @@ class Worker:
             self.process = subprocess.Popen(
                 [python, "-m", __name__, str(theirs.fileno())],
                 cwd=ROOT,
-                env=os.environ | {"TF_CPP_MIN_LOG_LEVEL": "3", "CUDA_VISIBLE_DEVICES": ""} | environment,
+                env=os.environ
+                | {"TF_CPP_MIN_LOG_LEVEL": "3", "CUDA_VISIBLE_DEVICES": ""}
+                | environment,
                 pass_fds=[theirs.fileno()],
                 stdout=self._log,
                 stderr=self._log,
@@ -59,7 +61,9 @@ class Worker:
         except (EOFError, OSError):
             status = self.process.wait()
             self._log.seek(0)
-            raise WorkerError(f"Its process ended with status {status}. {self._log.read()[-300:]!r}") from None
+            raise WorkerError(
+                f"Its process ended with status {status}. {self._log.read()[-300:]!r}"
+            ) from None
         if failure:
             raise WorkerError(failure)
         return result
@@ -73,7 +77,9 @@ def _serve(pipe):
             os._exit(0)  # Even if a server's threads are running.
         module, _, name = function.partition(":")
         try:
-            pipe.send((None, getattr(importlib.import_module(f"benchmarks.{module}"), name)(*arguments)))
+            pipe.send(
+                (None, getattr(importlib.import_module(f"benchmarks.{module}"), name)(*arguments))
+            )
         except Exception as error:
             lines = "".join(traceback.format_exception_only(error)).strip().splitlines()
             pipe.send((" ".join(" ".join(lines[:1] + lines[1:][-3:]).split())[:400], None))

@@ -29,7 +29,9 @@ def pytest_collection_modifyitems(config, items):
     if config.getoption("loadgroup", False):
         sharing = {item.path for item in items if "server" in item.fixturenames}
         for item in items:
-            item.add_marker(pytest.mark.xdist_group("server" if item.path in sharing else item.path.stem))
+            item.add_marker(
+                pytest.mark.xdist_group("server" if item.path in sharing else item.path.stem)
+            )
 
 
 def pytest_collection_finish():
@@ -87,7 +89,13 @@ def server(folder, empty_cache):
         "strict": {"source": "binary.keras", "threshold": 0.999, **quick},
         "linear": {"source": "linear.keras", **quick},
         "logit": {"source": "linear.keras", "task": "binary", **quick},
-        "fixed": {"source": "series.keras", "default_target": 2, "layer": "early", "deterministic": True, **quick},
+        "fixed": {
+            "source": "series.keras",
+            "default_target": 2,
+            "layer": "early",
+            "deterministic": True,
+            **quick,
+        },
         "embedding": {"source": "embedding.keras", **quick},
         "open": {"source": "open.keras", "shapes": [[40, 1]], "engine": "litert"},
         "xla": {"source": "image.keras", "engine": "xla"},
@@ -95,7 +103,13 @@ def server(folder, empty_cache):
     with serving(
         folder,
         settings,
-        limits={"batch": 64, "open_positions": 100_000, "reply_bytes": 2**22, "message_bytes": 2**21, "top_k": 4},
+        limits={
+            "batch": 64,
+            "open_positions": 100_000,
+            "reply_bytes": 2**22,
+            "message_bytes": 2**21,
+            "top_k": 4,
+        },
     ) as server:
         yield server
 

@@ -32,7 +32,9 @@ def explainer(path, layer, xla):
             tape.watch(features)
             logits = head(features, training=False)
             score = tf.reduce_max(logits)
-        weights = tf.reduce_mean(tape.gradient(score, features), axis=range(1, len(size) + 1), keepdims=True)
+        weights = tf.reduce_mean(
+            tape.gradient(score, features), axis=range(1, len(size) + 1), keepdims=True
+        )
         heat = tf.nn.relu(tf.reduce_sum(weights * features, axis=-1))[0]
         return tf.math.divide_no_nan(heat, tf.reduce_max(heat)), logits[0]
 

@@ -60,7 +60,9 @@ def _timm_resnet(name):
 
     preset = keras_hub.models.ImageClassifier.from_preset("hf://timm/resnet50.a1_in1k")
     backbone = preset.backbone
-    flat = keras.Model(backbone.input, layers.Dense(1000)(layers.GlobalAveragePooling2D()(backbone.output)))
+    flat = keras.Model(
+        backbone.input, layers.Dense(1000)(layers.GlobalAveragePooling2D()(backbone.output))
+    )
     flat.layers[-1].set_weights(preset.output_dense.get_weights())
     model = keras.models.clone_model(flat, keras.Input((224, 224, 3)))
     model.set_weights(flat.get_weights())
@@ -68,7 +70,9 @@ def _timm_resnet(name):
 
 
 def _series(name):
-    convolutions = [layers.Conv1D(filters, 5, strides=2, activation="relu") for filters in (16, 32, 32, 64)]
+    convolutions = [
+        layers.Conv1D(filters, 5, strides=2, activation="relu") for filters in (16, 32, 32, 64)
+    ]
     hidden = inputs = keras.Input((1000, 12))
     for layer in (*convolutions, layers.GlobalAveragePooling1D(), layers.Dense(5)):
         hidden = layer(hidden)
@@ -77,16 +81,27 @@ def _series(name):
 
 def _application(name):
     keras.utils.set_random_seed(0)
-    make = functools.partial(getattr(keras.applications, name), weights=None, classifier_activation=None)
+    make = functools.partial(
+        getattr(keras.applications, name), weights=None, classifier_activation=None
+    )
     if (model := make()).input_shape[1] is None:
         model = make(input_shape=(224, 224, 3))
     image = photo(model.input_shape[1:3])
-    if not any(isinstance(layer, layers.Rescaling | layers.Normalization) for layer in model._flatten_layers()):
+    if not any(
+        isinstance(layer, layers.Rescaling | layers.Normalization)
+        for layer in model._flatten_layers()
+    ):
         image = image / 127.5 - 1
     return enliven(model, np.stack([image, image[::-1], image[:, ::-1], image[..., ::-1]])), image
 
 
 def _flops(model):
     """Of the plain convolutions and dense layers, done directly: two for each weight at each position."""
-    counted = [layer for layer in model.layers if isinstance(layer, layers.Conv1D | layers.Conv2D | layers.Dense)]
-    return sum(2 * math.prod(layer.kernel.shape) * math.prod(layer.output.shape[1:-1]) for layer in counted)
+    counted = [
+        layer
+        for layer in model.layers
+        if isinstance(layer, layers.Conv1D | layers.Conv2D | layers.Dense)
+    ]
+    return sum(
+        2 * math.prod(layer.kernel.shape) * math.prod(layer.output.shape[1:-1]) for layer in counted
+    )

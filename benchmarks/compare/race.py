@@ -49,9 +49,15 @@ def race(case, address, rivals, seconds):
         for name in (name for name in names if name in rivals):
             try:
                 worker = worker or stack.enter_context(Worker(python))
-                if not (error := worker.call("compare.sides:prepare", name, module, case)) <= RIVAL_TOLERANCE:
+                if (
+                    not (error := worker.call("compare.sides:prepare", name, module, case))
+                    <= RIVAL_TOLERANCE
+                ):
                     raise WorkerError(f"Its answer is wrong by {error:.1e}.")
-                found[name], turns[name] = {"error": error}, functools.partial(take_turn, worker, name)
+                found[name], turns[name] = (
+                    {"error": error},
+                    functools.partial(take_turn, worker, name),
+                )
             except WorkerError as failure:
                 found[name] = {"dropped": str(failure)}
 
@@ -64,7 +70,10 @@ def race(case, address, rivals, seconds):
 
     with ExitStack() as stack:
         ours = _our_call(stack, address, case)
-        found[OURS], turns[OURS] = {"error": check(ours(), case)}, functools.partial(timing.turn, ours)
+        found[OURS], turns[OURS] = (
+            {"error": check(ours(), case)},
+            functools.partial(timing.turn, ours),
+        )
         with ThreadPoolExecutor(2) as pool:
             list(pool.map(lambda group: enter(*group), GROUPS))
         for name, times in timing.in_turns(turns, seconds).items():

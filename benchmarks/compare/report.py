@@ -15,11 +15,15 @@ def markdown(results):
     sides, starts, problems = [], [], []
     for model, found in results["models"].items():
         problems += [f"- {model}, {what}: {why}" for what, why in found["failures"].items()]
-        for name, side in sorted(found.get("race", {}).items(), key=lambda item: item[1].get("p50_ms", 0)):
+        for name, side in sorted(
+            found.get("race", {}).items(), key=lambda item: item[1].get("p50_ms", 0)
+        ):
             if "dropped" in side:
                 problems.append(f"- {model}: {name} was dropped. {side['dropped']}")
             else:
-                sides.append((model, name, f"{side['p50_ms']:.2f}", side["calls"], f"{side['error']:.0e}"))
+                sides.append(
+                    (model, name, f"{side['p50_ms']:.2f}", side["calls"], f"{side['error']:.0e}")
+                )
         if "cold" in found:
             cached = _start_cells(found["start"]) if "start" in found else ("", "")
             starts.append((model, found["engine"], *_start_cells(found["cold"]), *cached))
@@ -51,8 +55,15 @@ def chart(results, path):
     for place, line in enumerate(lines):
         axes.annotate(line.result, (1, place), xycoords=("axes fraction", "data"), va="center")
     labels = [line.work + (f"  vs  {_rival(line)}" if line.against else "") for line in lines]
-    least, most = min(1, *(line.speed_up for line in lines)), max(max(line.speed_up, line.aim) for line in lines)
-    ticks = [tick for tick in (0.25, 0.5, 1, 2, 3, 5, 10, 20, 50, 100) if least * 0.9 <= tick <= most * 1.5]
+    least, most = (
+        min(1, *(line.speed_up for line in lines)),
+        max(max(line.speed_up, line.aim) for line in lines),
+    )
+    ticks = [
+        tick
+        for tick in (0.25, 0.5, 1, 2, 3, 5, 10, 20, 50, 100)
+        if least * 0.9 <= tick <= most * 1.5
+    ]
     axes.set(xscale="log", xlim=(least * 0.9, most * 1.5), ylim=(len(lines) - 0.5, -0.5))
     axes.set_xticks(ticks, [f"{tick:g}×" for tick in ticks])
     axes.xaxis.set_minor_locator(NullLocator())

@@ -43,7 +43,11 @@ class Row(NamedTuple):
 
 def table(six=SIX):
     def race(models, rivals, aim, work="{}"):
-        return Row(tuple(models), lambda name, found: [_race_line(work.format(name), found, rivals, aim)], rivals)
+        return Row(
+            tuple(models),
+            lambda name, found: [_race_line(work.format(name), found, rivals, aim)],
+            rivals,
+        )
 
     return {
         "resnet": race([RESNET], LIBRARIES, 2),
@@ -68,7 +72,11 @@ def lines(results):
         for model in row.models:
             found = results["models"].get(model, {})
             measured = (row.trial or "race") in found
-            own += row.lines(model, found) if measured else [Line(f"{model} ({name})", "", "", "not measured")]
+            own += (
+                row.lines(model, found)
+                if measured
+                else [Line(f"{model} ({name})", "", "", "not measured")]
+            )
         if name == "six" and all(line.speed_up for line in own):
             mean = statistics.geometric_mean(line.speed_up for line in own)
             own.append(Line(f"Those {len(own)}, geometric mean", "", "", *_judged(mean, 2.5)))
@@ -86,7 +94,12 @@ def _race_line(work, found, rivals, aim):
     if best is None:
         return Line(work, f"{ours:.2f} ms", "every rival was dropped", "", f"{aim:g}×", False)
     dropped = "".join(f"; without {name}" for name in rivals if name not in times)
-    return Line(work, f"{ours:.2f} ms", f"{best}, {times[best]:.2f} ms{dropped}", *_judged(times[best] / ours, aim))
+    return Line(
+        work,
+        f"{ours:.2f} ms",
+        f"{best}, {times[best]:.2f} ms{dropped}",
+        *_judged(times[best] / ours, aim),
+    )
 
 
 def _callers_lines(name, found):
@@ -97,8 +110,15 @@ def _callers_lines(name, found):
         best = max(sides.keys() - {OURS}, key=lambda name: sides[name]["per_second"])
         ours, theirs = sides[OURS], sides[best]
         judged = _judged(ours["per_second"] / theirs["per_second"], 3)
-        line = Line(f"{name}, {CALLERS} callers, {kind}", describe(ours), f"{best}, {describe(theirs)}", *judged)
-        yield line._replace(target="3×, at a lower p99", met=line.met and ours["p99_ms"] < theirs["p99_ms"])
+        line = Line(
+            f"{name}, {CALLERS} callers, {kind}",
+            describe(ours),
+            f"{best}, {describe(theirs)}",
+            *judged,
+        )
+        yield line._replace(
+            target="3×, at a lower p99", met=line.met and ours["p99_ms"] < theirs["p99_ms"]
+        )
 
 
 def _tail_lines(name, found):
@@ -106,7 +126,9 @@ def _tail_lines(name, found):
     ratio = tail["p99_ms"] / tail["p50_ms"]
     work = f"{name} at 70% of {tail['capacity']:.0f} a second"
     ours = f"p99 {tail['p99_ms']:.2f} ms, of {tail['answered']} calls"
-    yield Line(work, ours, f"its p50, {tail['p50_ms']:.2f} ms", f"{ratio:.2f}×", "within 3×", ratio <= 3)
+    yield Line(
+        work, ours, f"its p50, {tail['p50_ms']:.2f} ms", f"{ratio:.2f}×", "within 3×", ratio <= 3
+    )
 
 
 def _start_lines(name, found):
@@ -127,4 +149,9 @@ def _peak_lines(name, found):
     peak, ours = 2 * MATRIX_SIZE**3 / fastest / 1e6, found["flops"] / race[OURS]["p50_ms"] / 1e6
     against = f"matrix multiplication, {peak:.0f} GFLOP/s"
     share = f"{ours / peak:.0%}" if peak else "not measured"
-    yield Line(f"{name}, share of peak", f"{ours:.0f} GFLOP/s, counted as direct convolution", against, share)
+    yield Line(
+        f"{name}, share of peak",
+        f"{ours:.0f} GFLOP/s, counted as direct convolution",
+        against,
+        share,
+    )

@@ -12,13 +12,18 @@ def xplique(case):
     from xplique.attributions import GradCAM
 
     explainer = GradCAM(keras.saving.load_model(case["path"]), conv_layer=case["layer"])
-    batch, one_hot = case["sample"][None], np.eye(len(case["logits"]), dtype=np.float32)[[case["target"]]]
+    batch, one_hot = (
+        case["sample"][None],
+        np.eye(len(case["logits"]), dtype=np.float32)[[case["target"]]],
+    )
 
     def explain():
         return min_max(explainer.explain(batch, one_hot).numpy()[0, ..., 0])
 
     explain()  # If it cannot run this model, the report should give its words and not those of the line below.
-    return explain, min_max(tf.image.resize(case["coarse"][..., None], batch.shape[1:-1], "bicubic").numpy()[..., 0])
+    return explain, min_max(
+        tf.image.resize(case["coarse"][..., None], batch.shape[1:-1], "bicubic").numpy()[..., 0]
+    )
 
 
 def tf_keras_vis(case):
@@ -29,7 +34,9 @@ def tf_keras_vis(case):
     score, batch = CategoricalScore(case["target"]), case["sample"][None]
 
     def explain():
-        return explainer(score, batch, penultimate_layer=case["layer"], seek_penultimate_conv_layer=False)[0]
+        return explainer(
+            score, batch, penultimate_layer=case["layer"], seek_penultimate_conv_layer=False
+        )[0]
 
     factors = np.divide(batch.shape[1:-1], case["coarse"].shape)
     return explain, min_max(scipy.ndimage.zoom(case["coarse"], factors, order=1))

@@ -28,7 +28,13 @@ def set_up(case, tuned):
     if tuned:  # With only the layer's last weight left trainable, nothing below it is recorded or differentiated.
         model.requires_grad_(False).to(memory_format=torch.channels_last)
         list(layer.parameters())[-1].requires_grad_(True)
-    return model, layer, batch if tuned else batch.contiguous(), target, torch.from_numpy(np.float32(coarse))
+    return (
+        model,
+        layer,
+        batch if tuned else batch.contiguous(),
+        target,
+        torch.from_numpy(np.float32(coarse)),
+    )
 
 
 def _live(name, batch):
@@ -47,11 +53,15 @@ def _live(name, batch):
 def _class_activation_map(model, batch):
     """Under pooling and one linear layer, Grad-CAM's channel weights are that layer's. No gradient is needed."""
     target = int(model(batch).argmax())
-    return target, torch.einsum("c,chw->hw", model.classifier[-1].weight[target], model.features(batch)[0]).relu()
+    return target, torch.einsum(
+        "c,chw->hw", model.classifier[-1].weight[target], model.features(batch)[0]
+    ).relu()
 
 
 def _enlarged(coarse, batch):
-    return functional.interpolate(coarse[None, None], batch.shape[2:], mode="bilinear")[0, 0].numpy()
+    return functional.interpolate(coarse[None, None], batch.shape[2:], mode="bilinear")[
+        0, 0
+    ].numpy()
 
 
 def captum(case, tuned=False):

@@ -20,7 +20,9 @@ from gradserve_server.cli.bench import make_request
 from gradserve_server.tools import load_generator
 from gradserve_server.tools.child_server import ChildServer
 
-LOAD_MODEL = "import sys, tensorflow, keras; keras.saving.load_model(sys.argv[1]); print(flush=True)"
+LOAD_MODEL = (
+    "import sys, tensorflow, keras; keras.saving.load_model(sys.argv[1]); print(flush=True)"
+)
 
 
 @contextmanager
@@ -39,7 +41,10 @@ def started(case, cache):
     with ExitStack() as stack:
         stack.callback(ready.set)
         stack.enter_context(server)
-        server.cache, server.start = cache, {"seconds": time.perf_counter() - began, "peak_mb": peak}
+        server.cache, server.start = (
+            cache,
+            {"seconds": time.perf_counter() - began, "peak_mb": peak},
+        )
         ready.set()
         yield server
 
@@ -55,9 +60,13 @@ def loaded(case, address, seconds, **plan):
     with grpc.insecure_channel(address, load_generator.CHANNEL_OPTIONS) as channel:
         grpc.channel_ready_future(channel).result(10)
         request = make_request("m", {"": case["sample"]})
-        outcome = load_generator.apply(load_generator.Load(seconds, timeout=60, **plan), channel, request)
+        outcome = load_generator.apply(
+            load_generator.Load(seconds, timeout=60, **plan), channel, request
+        )
     if outcome.errors or not outcome.last_replies:
-        raise WrongAnswer(f"{len(outcome.latencies)} calls were answered, and these failed: {dict(outcome.errors)}.")
+        raise WrongAnswer(
+            f"{len(outcome.latencies)} calls were answered, and these failed: {dict(outcome.errors)}."
+        )
     for reply in outcome.last_replies:
         check(wire.read_tensor(reply.explanations[0].maps[0].heatmap), case)
     return outcome
@@ -67,7 +76,10 @@ def callers(case, server, seconds):
     """The plain server is tried in several forms, and the table takes the best."""
     with Worker() as worker:
         turns = {}
-        for kind, pools in (("unary", (2, CALLERS)), ("streamed", (CALLERS,))):  # A stream holds a thread.
+        for kind, pools in (
+            ("unary", (2, CALLERS)),
+            ("streamed", (CALLERS,)),
+        ):  # A stream holds a thread.
             addresses = {OURS: server.address}
             for threads in pools:
                 for xla in (False, True):

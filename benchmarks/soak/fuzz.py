@@ -23,7 +23,20 @@ ACCEPTABLE = {"OK", "INVALID_ARGUMENT", "NOT_FOUND", "RESOURCE_EXHAUSTED"}
 METHODS = ["gradcam++", "xgradcam", "hirescam", "layercam", "ablationcam", "eigencam"]
 FORMATS = ["uint8", "png", "jpeg", "none"]
 ODD_NUMBERS = [0, 1, 2, 3, -1, 5, 50, 2**31 - 1, -(2**31)]
-ODD_TEXT = ["", "x", "/", ":0", "features:0", "%s{0}\n\x00", "é" * 3000, "logit", "output", "gradcam", "kind", "bee"]
+ODD_TEXT = [
+    "",
+    "x",
+    "/",
+    ":0",
+    "features:0",
+    "%s{0}\n\x00",
+    "é" * 3000,
+    "logit",
+    "output",
+    "gradcam",
+    "kind",
+    "bee",
+]
 
 
 def pictures():
@@ -64,22 +77,33 @@ def generate(seed, infos, images):
     for one in rarely(info.inputs, [(), info.inputs * 2, info.inputs[:1]]):
         entry = message.inputs.add(name=rarely(one.name, ODD_TEXT))
         if dice.random() < (0.5 if one.accepts_images else 0.01):
-            entry.image = damaged(dice.choice(images), dice) if dice.random() < 0.6 else dice.choice(images)
+            entry.image = (
+                damaged(dice.choice(images), dice) if dice.random() < 0.6 else dice.choice(images)
+            )
         else:
-            wire.write_tensor(array([*batch, *rarely(one.shape, [one.shape[:-1], one.shape[::-1], ()])]), entry.tensor)
-            entry.tensor.shape[:] = [rarely(size, [-1, 2**62, 0], 0.003) for size in entry.tensor.shape]
+            wire.write_tensor(
+                array([*batch, *rarely(one.shape, [one.shape[:-1], one.shape[::-1], ()])]),
+                entry.tensor,
+            )
+            entry.tensor.shape[:] = [
+                rarely(size, [-1, 2**62, 0], 0.003) for size in entry.tensor.shape
+            ]
     options = message.options
     options.layer = rarely(rarely("", [layer.name for layer in info.layers], 0.4), ODD_TEXT)
     options.method, options.format = rarely("", METHODS, 0.3), rarely("", FORMATS, 0.1)
     options.regions = rarely(0, [0.5, 1, 1e-30, -1, 2, np.nan], 0.1)
     options.layers.extend(rarely([], [[layer.name for layer in info.layers[-2:]], ODD_TEXT]))
     options.targets.extend(
-        rarely([], [[pb.Target(index=1), pb.Target(index=0)], [pb.Target()], [pb.Target(label="x")]])
+        rarely(
+            [], [[pb.Target(index=1), pb.Target(index=0)], [pb.Target()], [pb.Target(label="x")]]
+        )
     )
     if dice.random() < 0.05:
         options.contrast.index = dice.choice(ODD_NUMBERS)
     if dice.random() < 0.05:
-        wire.write_tensor(array(rarely(info.outputs[0].shape, [(), (0,), (2, 2)], 0.3)), options.similar_to)
+        wire.write_tensor(
+            array(rarely(info.outputs[0].shape, [(), (0,), (2, 2)], 0.3)), options.similar_to
+        )
     for name in ("output", "method", "score", "target_label", "format"):
         if text := rarely("", ODD_TEXT):
             setattr(options, name, text)
@@ -95,12 +119,24 @@ def generate(seed, infos, images):
 
 
 def run(folder):
-    built = {name: zoo.CASES[name].build() for name in ZOO} | {"image": image_model(), "open": series_model(1, None)}
-    models = {name: {"source": saved(model, folder / f"{name}.keras")} for name, model in built.items()}
-    models["image"] |= {"labels": ["ant", "bee", "cat", "dog", "eel"], "preprocessing": {"size": [20, 28], "crop": 0.9}}
+    built = {name: zoo.CASES[name].build() for name in ZOO} | {
+        "image": image_model(),
+        "open": series_model(1, None),
+    }
+    models = {
+        name: {"source": saved(model, folder / f"{name}.keras")} for name, model in built.items()
+    }
+    models["image"] |= {
+        "labels": ["ant", "bee", "cat", "dog", "eel"],
+        "preprocessing": {"size": [20, 28], "crop": 0.9},
+    }
     models["any_height_and_width"]["preprocessing"] = "caffe"
     with serving(folder, models) as server:
-        infos, images, call = server.client.list_models(), list(pictures()), server.channel.unary_unary(EXPLAIN)
+        infos, images, call = (
+            server.client.list_models(),
+            list(pictures()),
+            server.channel.unary_unary(EXPLAIN),
+        )
 
         def send(seed):
             answer = call.future(generate(seed, infos, images), timeout=60)
@@ -109,7 +145,9 @@ def run(folder):
             return answer.code().name
 
         with ThreadPoolExecutor(8) as pool:
-            codes = Counter(pool.map(send, range(2000)))  # The server's threads, and their stacks, exist after these.
+            codes = Counter(
+                pool.map(send, range(2000))
+            )  # The server's threads, and their stacks, exist after these.
             cap = psutil.Process(server.process.pid).memory_info().vms + HEADROOM_BYTES
             resource.prlimit(server.process.pid, resource.RLIMIT_AS, (cap, cap))
             before = megabytes(server)
@@ -118,4 +156,7 @@ def run(folder):
         if "INTERNAL" in codes or not alive:
             print(server.log[-6000:])
         yield f"{dict(codes)}", alive and set(codes) <= ACCEPTABLE
-        yield f"memory {before:.0f} MB before and {megabytes(server):.0f} MB after, capped at 1 GiB more", alive
+        yield (
+            f"memory {before:.0f} MB before and {megabytes(server):.0f} MB after, capped at 1 GiB more",
+            alive,
+        )

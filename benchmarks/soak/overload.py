@@ -19,7 +19,9 @@ def at_fixed_rate(call, content, rate, seconds):
         due = start + number / rate
         time.sleep(max(due - time.perf_counter(), 0))
         calls.append(future := call.future(content, timeout=DEADLINE))
-        future.add_done_callback(lambda done, due=due: outcomes.append((done.code().name, time.perf_counter() - due)))
+        future.add_done_callback(
+            lambda done, due=due: outcomes.append((done.code().name, time.perf_counter() - due))
+        )
         calls = [one for one in calls if not one.done()]
     return outcomes, calls
 
@@ -56,7 +58,10 @@ def run(folder):
     codes = Counter(code for code, _ in outcomes)
     slowest = max(seconds for code, seconds in outcomes if code == "OK")
     refusal = np.median([seconds for code, seconds in outcomes if code == "UNAVAILABLE"])
-    yield f"goodput {goodput:.1f}/s, {goodput / capacity:.0%} of {capacity:.1f}/s", goodput >= 0.9 * capacity
+    yield (
+        f"goodput {goodput:.1f}/s, {goodput / capacity:.0%} of {capacity:.1f}/s",
+        goodput >= 0.9 * capacity,
+    )
     yield (
         f"{dict(codes)}; slowest answer {slowest:.2f} s; refusals take {refusal * 1000:.1f} ms",
         set(codes) == {"OK", "UNAVAILABLE"},

@@ -20,9 +20,15 @@ SERIES = noise(64, 3)
 
 def heavy_model(seed):
     """About 20 MB of weights, so that one model kept by mistake would show."""
-    steps = [layers.Conv1D(80, 3, activation="relu", name="features"), layers.Flatten(), layers.Dense(1000, "tanh")]
+    steps = [
+        layers.Conv1D(80, 3, activation="relu", name="features"),
+        layers.Flatten(),
+        layers.Dense(1000, "tanh"),
+    ]
     return enliven(
-        keras.Sequential([keras.Input((64, 3)), *steps, layers.Dense(4, "softmax", name="final")]), None, seed
+        keras.Sequential([keras.Input((64, 3)), *steps, layers.Dense(4, "softmax", name="final")]),
+        None,
+        seed,
     )
 
 
@@ -34,7 +40,9 @@ def run(folder, settings=""):
     root, expected, memory = folder / "repository", {}, []
 
     def content_of(version):
-        expected[version] = gradcam(model := heavy_model(version), SERIES, "features", final="final")
+        expected[version] = gradcam(
+            model := heavy_model(version), SERIES, "features", final="final"
+        )
         saved(model, folder / "next.keras")
         return (folder / "next.keras").read_bytes()
 
@@ -49,15 +57,23 @@ def run(folder, settings=""):
         def call():
             time.sleep(0.02)
             try:
-                result = server.client.explain("m", SERIES, resize=False, normalize=False, timeout=30)
+                result = server.client.explain(
+                    "m", SERIES, resize=False, normalize=False, timeout=30
+                )
             except gradserve.Error:
                 return "failed"
-            return result.model_version if agrees(result.heatmap, expected[result.model_version]) else "wrong"
+            return (
+                result.model_version
+                if agrees(result.heatmap, expected[result.model_version])
+                else "wrong"
+            )
 
         def put_broken(version, content):
             failures = metric(server, "gradserve_model_loads_total", result="failed")
             put(version, content)
-            wait_until(lambda: metric(server, "gradserve_model_loads_total", result="failed") > failures)
+            wait_until(
+                lambda: metric(server, "gradserve_model_loads_total", result="failed") > failures
+            )
 
         with repeating(call, call, call) as outcomes:
             for version in range(2, RELOADS + 2):
@@ -86,7 +102,10 @@ def run(folder, settings=""):
     )
     yield f"{wrong} wrong for the version named", not wrong
     slope = np.polyfit(range(len(late := memory[len(memory) // 3 :])), late, 1)[0]
-    yield f"memory {[round(one) for one in memory]} MB: {slope:.1f} MB a reload of a 20 MB model on {engine}", slope < 2
+    yield (
+        f"memory {[round(one) for one in memory]} MB: {slope:.1f} MB a reload of a 20 MB model on {engine}",
+        slope < 2,
+    )
 
 
 def load_beside(folder):
@@ -110,4 +129,7 @@ def load_beside(folder):
             time.sleep(3)
         engine = server.client.get_model("resnet").engine
     middle, high, worst = np.percentile(times, [50, 99, 100])
-    yield f"p50 {middle:.1f}, p99 {high:.0f}, worst {worst:.0f} ms over a {seconds:.0f} s load ({engine})", worst < 250
+    yield (
+        f"p50 {middle:.1f}, p99 {high:.0f}, worst {worst:.0f} ms over a {seconds:.0f} s load ({engine})",
+        worst < 250,
+    )

@@ -55,8 +55,13 @@ class AsyncClient:
         **options: Unpack[OptionKeywords],
     ) -> Result:
         """As `Client.explain`."""
-        request = requests.serialise(requests.header(model, version, 1, options), sample_entries(sample))
-        return with_sample(messages.read_results(await self._call(self._methods.explain, request, timeout))[0], sample)
+        request = requests.serialise(
+            requests.header(model, version, 1, options), sample_entries(sample)
+        )
+        return with_sample(
+            messages.read_results(await self._call(self._methods.explain, request, timeout))[0],
+            sample,
+        )
 
     async def explain_batch(
         self,
@@ -72,7 +77,9 @@ class AsyncClient:
         entries, count = batch_entries(batch)
         request = requests.serialise(requests.header(model, version, count, options), entries)
         return with_samples(
-            messages.read_results(await self._call(self._methods.explain, request, timeout)), batch, entries
+            messages.read_results(await self._call(self._methods.explain, request, timeout)),
+            batch,
+            entries,
         )
 
     def explain_stream(
@@ -96,9 +103,13 @@ class AsyncClient:
         reply = await self._call(self._methods.list_models, b"", timeout)
         return [messages.read_model_info(info) for info in reply.models]
 
-    async def get_model(self, model: str = "", *, version: int = 0, timeout: float | None = None) -> ModelInfo:
+    async def get_model(
+        self, model: str = "", *, version: int = 0, timeout: float | None = None
+    ) -> ModelInfo:
         request = pb.GetModelRequest(model=model, version=version).SerializeToString()
-        return messages.read_model_info((await self._call(self._methods.get_model, request, timeout)).model)
+        return messages.read_model_info(
+            (await self._call(self._methods.get_model, request, timeout)).model
+        )
 
     @functools.cached_property
     def _methods(self) -> Methods:
@@ -106,7 +117,9 @@ class AsyncClient:
         return self._endpoint.connect(grpc.aio)
 
     def _open_stream(self, seconds: float | None) -> Any:
-        self._streams.add(call := self._methods.explain_stream(timeout=seconds, metadata=self._endpoint.metadata))
+        self._streams.add(
+            call := self._methods.explain_stream(timeout=seconds, metadata=self._endpoint.metadata)
+        )
         return call
 
     async def _call(self, method: Any, request: bytes, timeout: float | None) -> Any:
@@ -114,7 +127,11 @@ class AsyncClient:
         deadline = endpoint.deadline(timeout)
         while True:
             try:
-                return await method(request, timeout=seconds_until(deadline), metadata=endpoint.metadata)
+                return await method(
+                    request, timeout=seconds_until(deadline), metadata=endpoint.metadata
+                )
             except grpc.RpcError as failure:
                 backoff = backoff or Backoff(endpoint.address)
-                await asyncio.sleep(endpoint.after_failure(own_error(failure), backoff, deadline, timeout))
+                await asyncio.sleep(
+                    endpoint.after_failure(own_error(failure), backoff, deadline, timeout)
+                )

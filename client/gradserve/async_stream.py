@@ -23,7 +23,9 @@ _STATUS_SECONDS = 0.05
 class AsyncStream:
     """The source has a task of its own, because gRPC cancels the one that feeds a call when that call ends."""
 
-    def __init__(self, open_call: Callable[[float | None], Any], ledger: Ledger, samples: Source) -> None:
+    def __init__(
+        self, open_call: Callable[[float | None], Any], ledger: Ledger, samples: Source
+    ) -> None:
         self._open_call, self._ledger, self._samples = open_call, ledger, samples
         self._room, self._sendable = asyncio.Event(), asyncio.Event()
         self._over = False
@@ -39,7 +41,9 @@ class AsyncStream:
                     call = self._open_call(seconds_until(ledger.deadline))
                 except grpc.aio.UsageError as closed:
                     raise errors.from_status(grpc.StatusCode.CANCELLED, str(closed)) from None
-                helpers = [asyncio.create_task(work(call)) for work in (self._send, self._cancel_if_silent)]
+                helpers = [
+                    asyncio.create_task(work(call)) for work in (self._send, self._cancel_if_silent)
+                ]
                 try:
                     async for reply in call:
                         pending = ledger.answer(reply)
@@ -74,7 +78,9 @@ class AsyncStream:
         ledger, sender = self._ledger, asyncio.current_task()
         # A write that fails after the call has ended would replace its status with INTERNAL.
         call.add_done_callback(lambda _: sender and sender.cancel())
-        with contextlib.suppress(grpc.RpcError, asyncio.InvalidStateError):  # The replies will say why.
+        with contextlib.suppress(
+            grpc.RpcError, asyncio.InvalidStateError
+        ):  # The replies will say why.
             while not ledger.all_sent:
                 if ledger.can_send:
                     await call.write(ledger.take())
@@ -98,7 +104,10 @@ class AsyncStream:
                     await self._add(self._ledger.prepare(sample))
             else:
                 failure = await self._read_on_thread(samples)
-        except (Exception, asyncio.CancelledError) as error:  # A source may await something that was cancelled.
+        except (
+            Exception,
+            asyncio.CancelledError,
+        ) as error:  # A source may await something that was cancelled.
             failure = error
         self._ledger.end(failure)
         self._sendable.set()

@@ -57,8 +57,12 @@ class Client:
         **options: Unpack[OptionKeywords],
     ) -> Result:
         """Explains an array, a dict of named arrays, or an image file's bytes."""
-        request = requests.serialise(requests.header(model, version, 1, options), sample_entries(sample))
-        return with_sample(messages.read_results(self._call(self._methods.explain, request, timeout))[0], sample)
+        request = requests.serialise(
+            requests.header(model, version, 1, options), sample_entries(sample)
+        )
+        return with_sample(
+            messages.read_results(self._call(self._methods.explain, request, timeout))[0], sample
+        )
 
     def explain_batch(
         self,
@@ -73,7 +77,11 @@ class Client:
         refuse_labels_as_target(options)
         entries, count = batch_entries(batch)
         request = requests.serialise(requests.header(model, version, count, options), entries)
-        return with_samples(messages.read_results(self._call(self._methods.explain, request, timeout)), batch, entries)
+        return with_samples(
+            messages.read_results(self._call(self._methods.explain, request, timeout)),
+            batch,
+            entries,
+        )
 
     def explain_stream(
         self,
@@ -93,9 +101,14 @@ class Client:
         yield from Stream(self._methods, self._endpoint.metadata, ledger, samples).results()
 
     def list_models(self, *, timeout: float | None = None) -> list[ModelInfo]:
-        return [messages.read_model_info(info) for info in self._call(self._methods.list_models, b"", timeout).models]
+        return [
+            messages.read_model_info(info)
+            for info in self._call(self._methods.list_models, b"", timeout).models
+        ]
 
-    def get_model(self, model: str = "", *, version: int = 0, timeout: float | None = None) -> ModelInfo:
+    def get_model(
+        self, model: str = "", *, version: int = 0, timeout: float | None = None
+    ) -> ModelInfo:
         request = pb.GetModelRequest(model=model, version=version).SerializeToString()
         return messages.read_model_info(self._call(self._methods.get_model, request, timeout).model)
 
@@ -107,4 +120,6 @@ class Client:
                 return method(request, timeout=seconds_until(deadline), metadata=endpoint.metadata)
             except grpc.RpcError as failure:
                 error, backoff = own_error(failure), backoff or Backoff(endpoint.address)
-                self._methods.block(endpoint.after_failure(error, backoff, deadline, timeout), error)
+                self._methods.block(
+                    endpoint.after_failure(error, backoff, deadline, timeout), error
+                )

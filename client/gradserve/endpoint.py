@@ -46,18 +46,28 @@ class Methods(NamedTuple):
         if error and retries.is_unreachable(error):
             # In older gRPC, a channel that has no call waiting looks at its sockets only every five seconds.
             with contextlib.suppress(grpc.RpcError, ValueError):
-                self.channel.unary_unary("/grpc.health.v1.Health/Check")(b"", seconds, wait_for_ready=True)
+                self.channel.unary_unary("/grpc.health.v1.Health/Check")(
+                    b"", seconds, wait_for_ready=True
+                )
         time.sleep(max(end - time.monotonic(), 0))
 
 
 class Endpoint:
     def __init__(
-        self, address: str, token: str | None, credentials: grpc.ChannelCredentials | None, timeout: float | None
+        self,
+        address: str,
+        token: str | None,
+        credentials: grpc.ChannelCredentials | None,
+        timeout: float | None,
     ) -> None:
         if token and not ((token := token.strip()).isascii() and token.isprintable()):
-            raise errors.InvalidArgument("A token is one line of ASCII. From a file of several, pass one line.")
+            raise errors.InvalidArgument(
+                "A token is one line of ASCII. From a file of several, pass one line."
+            )
         if not (timeout is None or timeout > 0):
-            raise errors.InvalidArgument(f"timeout must be seconds above 0, or None for no limit, but got {timeout}.")
+            raise errors.InvalidArgument(
+                f"timeout must be seconds above 0, or None for no limit, but got {timeout}."
+            )
         self.address, self._credentials = address, credentials
         self.metadata = (("authorization", f"Bearer {token}"),) if token else None
         self.timeout = math.inf if timeout is None else timeout
@@ -74,7 +84,9 @@ class Endpoint:
         return Methods(
             channel,
             channel.unary_unary(f"/{_SERVICE}/Explain", None, pb.ExplainResponse.FromString),
-            channel.stream_stream(f"/{_SERVICE}/ExplainStream", None, pb.ExplainStreamResponse.FromString),
+            channel.stream_stream(
+                f"/{_SERVICE}/ExplainStream", None, pb.ExplainStreamResponse.FromString
+            ),
             channel.unary_unary(f"/{_SERVICE}/ListModels", None, pb.ListModelsResponse.FromString),
             channel.unary_unary(f"/{_SERVICE}/GetModel", None, pb.GetModelResponse.FromString),
         )

@@ -13,7 +13,11 @@ from gradserve.results import Array
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF")
 _MAX_PREVIEW_PIXELS = 2**30  # OpenCV's own limit.
 _BY_CHANNELS = {1: cv2.IMREAD_GRAYSCALE, 3: cv2.IMREAD_COLOR_RGB}
-_BY_REDUCTION = {8: cv2.IMREAD_REDUCED_COLOR_8, 4: cv2.IMREAD_REDUCED_COLOR_4, 2: cv2.IMREAD_REDUCED_COLOR_2}
+_BY_REDUCTION = {
+    8: cv2.IMREAD_REDUCED_COLOR_8,
+    4: cv2.IMREAD_REDUCED_COLOR_4,
+    2: cv2.IMREAD_REDUCED_COLOR_2,
+}
 
 cv2.utils.logging.setLogLevel(cv2.utils.logging.LOG_LEVEL_SILENT)
 Image.init()
@@ -31,13 +35,21 @@ def decode(content: bytes, channels: int, max_pixels: int) -> Array:
             f"The image has {width} x {height} pixels, past the limit of {max_pixels} (limits.pixels). Scale it down."
         )
     if header.mode in ("F", "I"):
-        raise InvalidArgument("The image holds signed or 32-bit values, whose range is unknown. Send it as a tensor.")
+        raise InvalidArgument(
+            "The image holds signed or 32-bit values, whose range is unknown. Send it as a tensor."
+        )
     pixels: Array | None
     try:
-        if _is_8_bit_tiff(header) and header.has_transparency_data:  # OpenCV would darken it by its alpha.
-            pixels = np.asarray(ImageOps.exif_transpose(header).convert("RGB" if channels == 3 else "L"))
+        if (
+            _is_8_bit_tiff(header) and header.has_transparency_data
+        ):  # OpenCV would darken it by its alpha.
+            pixels = np.asarray(
+                ImageOps.exif_transpose(header).convert("RGB" if channels == 3 else "L")
+            )
         else:
-            pixels = cv2.imdecode(np.frombuffer(content, np.uint8), _BY_CHANNELS[channels] | cv2.IMREAD_ANYDEPTH)
+            pixels = cv2.imdecode(
+                np.frombuffer(content, np.uint8), _BY_CHANNELS[channels] | cv2.IMREAD_ANYDEPTH
+            )
     except (cv2.error, OSError, ValueError):
         pixels = None
     if pixels is None or pixels.dtype not in (np.uint8, np.uint16):
@@ -51,8 +63,19 @@ def preview(content: bytes, side: int) -> tuple[Array, int]:
     A 16-bit file that uses under half of its range, as most scans do, has its largest value shown as white.
     """
     header = _read_header(content)
-    factor = next((one for one in _BY_REDUCTION if header.format == "JPEG" and max(header.size) >= one * side), 1)
-    if factor > 1 and (pixels := cv2.imdecode(np.frombuffer(content, np.uint8), _BY_REDUCTION[factor])) is not None:
+    factor = next(
+        (
+            one
+            for one in _BY_REDUCTION
+            if header.format == "JPEG" and max(header.size) >= one * side
+        ),
+        1,
+    )
+    if (
+        factor > 1
+        and (pixels := cv2.imdecode(np.frombuffer(content, np.uint8), _BY_REDUCTION[factor]))
+        is not None
+    ):
         return pixels, factor
     pixels = decode(content, 3, _MAX_PREVIEW_PIXELS)
     if pixels.dtype == np.uint16:
@@ -74,7 +97,9 @@ def _read_header(content: bytes) -> Image.Image:
             try:
                 return read_header(io.BytesIO(content), "")
             except Exception:  # Each of Pillow's parsers has its own ways to fail.
-                raise InvalidArgument(f"The {name} image ({len(content)} bytes) has a damaged header.") from None
+                raise InvalidArgument(
+                    f"The {name} image ({len(content)} bytes) has a damaged header."
+                ) from None
     raise InvalidArgument(
         f"The image ({len(content)} bytes, starting {content[:8]!r}) is not a JPEG, PNG, WebP, BMP or TIFF file."
     )

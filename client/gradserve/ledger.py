@@ -18,7 +18,9 @@ from gradserve.v1 import explain_pb2 as pb
 # Reading stops at either, and resumes at half. Half is still above what a server takes from one stream.
 _MAX_SAMPLES, _MAX_BYTES = 512, 64 * 2**20
 _MAX_BREAKS = 3
-_BROKEN = re.compile(r"Socket closed|Connection reset|Broken pipe|Stream removed|End of TCP stream|recvmsg|sendmsg")
+_BROKEN = re.compile(
+    r"Socket closed|Connection reset|Broken pipe|Stream removed|End of TCP stream|recvmsg|sendmsg"
+)
 _TOO_LARGE = "larger than max"
 
 
@@ -129,9 +131,13 @@ class Ledger:
         """
         error = error or errors.Internal("The stream ended with samples unanswered.")
         if self._endpoint.closed:
-            raise errors.from_status(StatusCode.CANCELLED, "The client was closed during the stream.")
+            raise errors.from_status(
+                StatusCode.CANCELLED, "The client was closed during the stream."
+            )
         if error.code != StatusCode.UNAVAILABLE and time.monotonic() >= self.deadline:
-            raise errors.DeadlineExceeded("The stream outlasted its `timeout`, which covers all of it.")
+            raise errors.DeadlineExceeded(
+                "The stream outlasted its `timeout`, which covers all of it."
+            )
         if error.code == StatusCode.CANCELLED and self.patience_left() <= 0:
             raise errors.DeadlineExceeded(
                 f"The server at {self._endpoint.address} has sent no result for {self._patience:g} s. "
@@ -140,13 +146,17 @@ class Ledger:
         if error.code == StatusCode.RESOURCE_EXHAUSTED and _TOO_LARGE in str(error):
             self._suspects = len(self._in_flight)
             if self._suspects == 1:
-                self._fail_oldest(errors.ResourceExhausted(f"{error}. Send less, or raise limits.message_bytes."))
+                self._fail_oldest(
+                    errors.ResourceExhausted(f"{error}. Send less, or raise limits.message_bytes.")
+                )
             return 0
         if _is_break(error):
             self._note_break(error)
         elif error.code not in retries.RETRIED:
             raise error
-        self._suspects = max(self._suspects, 1)  # One sample is enough to ask whether the server is back.
+        self._suspects = max(
+            self._suspects, 1
+        )  # One sample is enough to ask whether the server is back.
         self._backoff = self._backoff or retries.Backoff(self._endpoint.address)
         left = min(self.patience_left(), self.deadline - time.monotonic())
         return self._backoff.pause(error, left, patient=self._worked or self._timed)
@@ -159,7 +169,9 @@ class Ledger:
             if self._breaks == _MAX_BREAKS:
                 advice = "It may be what stops the server: see the server's log."
                 self._fail_oldest(
-                    errors.Internal(f"The stream broke {_MAX_BREAKS} times on this sample alone. {advice} ({error})")
+                    errors.Internal(
+                        f"The stream broke {_MAX_BREAKS} times on this sample alone. {advice} ({error})"
+                    )
                 )
 
     def _fail_oldest(self, error: errors.Error) -> None:

@@ -7,7 +7,17 @@ from grpc import StatusCode
 
 from gradserve import errors, wire
 from gradserve.options import Options
-from gradserve.results import Box, InputInfo, LayerInfo, Map, ModelInfo, OutputInfo, Region, Result, Shape
+from gradserve.results import (
+    Box,
+    InputInfo,
+    LayerInfo,
+    Map,
+    ModelInfo,
+    OutputInfo,
+    Region,
+    Result,
+    Shape,
+)
 from gradserve.v1 import explain_pb2 as pb
 
 _STATUS_CODES = {code.value[0]: code for code in StatusCode}
@@ -21,7 +31,9 @@ def read_results(response: pb.ExplainResponse) -> list[Result]:
             maps=tuple(map(_read_map, answer.maps)),
             predicted=answer.predicted,
             predicted_label=answer.predicted_label or None,
-            named_outputs={output.name: wire.read_tensor(output.tensor).copy() for output in answer.outputs},
+            named_outputs={
+                output.name: wire.read_tensor(output.tensor).copy() for output in answer.outputs
+            },
             box=_read_box(answer.box) if answer.HasField("box") else None,
             model=response.model,
             model_version=response.model_version,
@@ -48,14 +60,20 @@ def read_model_info(info: pb.ModelInfo) -> ModelInfo:
         engine=info.engine,
         device=info.device,
         inputs=tuple(
-            InputInfo(i.name, i.dtype, _read_shape(i.shape), i.accepts_images, tuple(i.position_axes))
+            InputInfo(
+                i.name, i.dtype, _read_shape(i.shape), i.accepts_images, tuple(i.position_axes)
+            )
             for i in info.inputs
         ),
         outputs=tuple(
-            OutputInfo(o.name, _read_shape(o.shape), o.task, o.classes, tuple(o.labels), o.default_layer)
+            OutputInfo(
+                o.name, _read_shape(o.shape), o.task, o.classes, tuple(o.labels), o.default_layer
+            )
             for o in info.outputs
         ),
-        layers=tuple(LayerInfo(layer.name, _read_shape(layer.shape), layer.warm) for layer in info.layers),
+        layers=tuple(
+            LayerInfo(layer.name, _read_shape(layer.shape), layer.warm) for layer in info.layers
+        ),
         default_layer=info.default_layer,
         batch_sizes=tuple(info.batch_sizes),
     )
@@ -78,7 +96,10 @@ def _read_map(one: pb.Map) -> Map:
         layer=one.layer,
         input=one.input,
         axes=tuple(one.axes),
-        regions=tuple(Region(tuple(r.start), tuple(r.stop), tuple(r.peak), r.peak_value, r.share) for r in one.regions),
+        regions=tuple(
+            Region(tuple(r.start), tuple(r.stop), tuple(r.peak), r.peak_value, r.share)
+            for r in one.regions
+        ),
         picture=one.picture or None,
         align=one.align or None,
         spans=tuple([(span.start, span.stop) for span in one.spans]),

@@ -46,7 +46,9 @@ class Options:
 
     def __post_init__(self) -> None:
         if not all(map(_is_target, self._listed("target"))):
-            raise InvalidArgument(f"target must be a class index or a label, or a list, but got {self.target!r}.")
+            raise InvalidArgument(
+                f"target must be a class index or a label, or a list, but got {self.target!r}."
+            )
         if self.sample_targets is not None:
             targets = self._listed("sample_targets")
             if not (isinstance(self.sample_targets, tuple) and all(map(_is_target, targets))):
@@ -57,7 +59,9 @@ class Options:
         if not all(isinstance(layer, str) for layer in self._listed("layer")):
             raise InvalidArgument(f"layer must be a name, or a list, but got {self.layer!r}.")
         if not (self.contrast is None or _is_target(self.contrast)):
-            raise InvalidArgument(f"contrast must be a class index or a label, but got {self.contrast!r}.")
+            raise InvalidArgument(
+                f"contrast must be a class index or a label, but got {self.contrast!r}."
+            )
         if not (self.top_k is None or _is_int32(self.top_k)):
             raise InvalidArgument(f"top_k must be a number of classes, but got {self.top_k!r}.")
         for name in ("output", "method", "score", "format", "align"):
@@ -66,7 +70,9 @@ class Options:
         if self.regions is True:
             object.__setattr__(self, "regions", _DEFAULT_REGION_FRACTION)
         if not (isinstance(self.regions, int | float | np.number) and 0 <= self.regions <= 1):
-            raise InvalidArgument(f"regions must be True, or a fraction from 0 to 1, but got {self.regions!r}.")
+            raise InvalidArgument(
+                f"regions must be True, or a fraction from 0 to 1, but got {self.regions!r}."
+            )
 
     @property
     def targets(self) -> Sequence[Target]:

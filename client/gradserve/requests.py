@@ -35,24 +35,33 @@ def serialise(head: bytes, entries: list[Entry], *, streamed: bool = False) -> b
         if isinstance(content, bytes):
             opening, length = _image_opening(name, len(content)), len(content)
         else:
-            opening, length = _tensor_opening(name, content.dtype, content.shape, content.nbytes), content.nbytes
+            opening, length = (
+                _tensor_opening(name, content.dtype, content.shape, content.nbytes),
+                content.nbytes,
+            )
         parts += opening, content
         size += len(opening) + length
     if streamed:
         parts[0] = _field(pb.ExplainStreamRequest.REQUEST_FIELD_NUMBER, b"", size)
     if size + len(parts[0]) > _MAX_BYTES:
-        raise ResourceExhausted(f"The request has {size} bytes, past gRPC's limit of 2 GiB. Split it.")
+        raise ResourceExhausted(
+            f"The request has {size} bytes, past gRPC's limit of 2 GiB. Split it."
+        )
     return b"".join([part if isinstance(part, bytes) else _in_wire_order(part) for part in parts])
 
 
 def _header(model: str, version: int, count: int, /, **options: Any) -> bytes:
-    request = pb.ExplainRequest(model=model, version=version, sample_count=count, accept_large_reply=True)
+    request = pb.ExplainRequest(
+        model=model, version=version, sample_count=count, accept_large_reply=True
+    )
     if options:
         wire.write_options(Options(**options), request.options)
     return request.SerializeToString()
 
 
-_remembered_header = functools.lru_cache(256, typed=True)(_header)  # Typed, as regions=True is not regions=1.
+_remembered_header = functools.lru_cache(256, typed=True)(
+    _header
+)  # Typed, as regions=True is not regions=1.
 
 
 def _in_wire_order(array: Any) -> Any:
@@ -72,7 +81,11 @@ def _tensor_opening(name: str, dtype: np.dtype[Any], shape: tuple[int, ...], len
 
 
 def _input_opening(name: str, content: bytes, length: int) -> bytes:
-    return _field(pb.ExplainRequest.INPUTS_FIELD_NUMBER, pb.Input(name=name).SerializeToString() + content, length)
+    return _field(
+        pb.ExplainRequest.INPUTS_FIELD_NUMBER,
+        pb.Input(name=name).SerializeToString() + content,
+        length,
+    )
 
 
 def _field(number: int, start: bytes, to_follow: int) -> bytes:

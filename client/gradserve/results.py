@@ -157,10 +157,16 @@ class Result:
             from gradserve.drawing import draw
         except ImportError:
             return None
-        return draw(self, self._sample, max_side=int(_NOTEBOOK_SIDE * min(math.sqrt(len(self.maps)), 2)))
+        return draw(
+            self, self._sample, max_side=int(_NOTEBOOK_SIDE * min(math.sqrt(len(self.maps)), 2))
+        )
 
     def _repr_jpeg_(self) -> bytes | None:
-        return self.picture if self.maps and self.picture and not self.picture.startswith(_PNG_START) else None
+        return (
+            self.picture
+            if self.maps and self.picture and not self.picture.startswith(_PNG_START)
+            else None
+        )
 
 
 def in_notebook() -> bool:

@@ -16,7 +16,9 @@ _UNREACHABLE_SECONDS = 3
 _QUIET_SECONDS = 5
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 1.0
 # Only its wording tells gRPC's own UNAVAILABLE from a server's.
-_UNREACHABLE = re.compile(r"failed to connect|all backends failing|errors resolving|resolution failed|address list")
+_UNREACHABLE = re.compile(
+    r"failed to connect|all backends failing|errors resolving|resolution failed|address list"
+)
 
 log = logging.getLogger("gradserve")
 
@@ -51,7 +53,10 @@ class Backoff:
                 f"and must name this host. ({error})"
             )
         else:
-            problem, self._last_reached = f"The server at {self._address} is unavailable: {error}", now
+            problem, self._last_reached = (
+                f"The server at {self._address} is unavailable: {error}",
+                now,
+            )
         pause = self._ceiling * random.uniform(0.5, 1)
         self._ceiling = min(2 * self._ceiling, _LONGEST_PAUSE)
         # A try with no time left would end in DEADLINE_EXCEEDED, and hide the cause.

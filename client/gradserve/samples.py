@@ -21,7 +21,9 @@ def as_array(value: Any) -> Array:
     except ValueError as error:
         raise InvalidArgument(f"The data is not a rectangular array: {error}") from None
     except (TypeError, RuntimeError) as error:  # Such as a tensor on a GPU.
-        raise InvalidArgument(f"NumPy cannot read the {type(value).__name__} data: {error}") from None
+        raise InvalidArgument(
+            f"NumPy cannot read the {type(value).__name__} data: {error}"
+        ) from None
     if array.dtype.kind not in "biuf" or array.dtype.itemsize > 8:
         raise InvalidArgument(
             f"Got {type(value).__name__} data of dtype {array.dtype}. "
@@ -33,7 +35,9 @@ def as_array(value: Any) -> Array:
 def fits(shape: tuple[int, ...], wanted: Shape) -> bool:
     if shape == wanted:
         return True
-    return len(shape) == len(wanted) and all(fixed in (None, size) for size, fixed in zip(shape, wanted, strict=True))
+    return len(shape) == len(wanted) and all(
+        fixed in (None, size) for size, fixed in zip(shape, wanted, strict=True)
+    )
 
 
 def sample_entries(sample: Sample) -> list[Entry]:
@@ -49,9 +53,13 @@ def batch_entries(batch: Batch) -> tuple[list[Entry], int]:
         if hasattr(column, "__array__") and (array := as_array(column)).ndim:
             entries.append((str(name), array))
             count = len(array)
-        elif isinstance(column, Iterable) and not isinstance(column, bytes | bytearray | str | np.ndarray):
+        elif isinstance(column, Iterable) and not isinstance(
+            column, bytes | bytearray | str | np.ndarray
+        ):
             samples: list[Any] = list(column)
-            entries += [(inner or str(name), data) for one in samples for inner, data in sample_entries(one)]
+            entries += [
+                (inner or str(name), data) for one in samples for inner, data in sample_entries(one)
+            ]
             count = len(samples)
         else:
             raise InvalidArgument(
@@ -64,12 +72,20 @@ def with_samples(results: list[Result], batch: Batch, entries: list[Entry]) -> l
     """`with_sample` for a batch. The samples come from `entries`, since an iterator can be read only once."""
     if not in_notebook():
         return results
-    given = {str(name): column for name, column in batch.items()} if isinstance(batch, Mapping) else {"": batch}
+    given = (
+        {str(name): column for name, column in batch.items()}
+        if isinstance(batch, Mapping)
+        else {"": batch}
+    )
     columns: dict[str, list[Any]] = {}
     for name, content in entries:
-        columns.setdefault(name, []).extend(content if hasattr(given.get(name), "__array__") else [content])
+        columns.setdefault(name, []).extend(
+            content if hasattr(given.get(name), "__array__") else [content]
+        )
     rows = (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=False))
-    return [with_sample(result, row.get("", row)) for result, row in zip(results, rows, strict=True)]
+    return [
+        with_sample(result, row.get("", row)) for result, row in zip(results, rows, strict=True)
+    ]
 
 
 def _content(value: Any) -> Array | bytes:

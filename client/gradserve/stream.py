@@ -16,7 +16,9 @@ from gradserve.samples import Sample
 class Stream:
     """The source is read by gRPC's own sending thread, and replies by the caller's, so no sample changes threads."""
 
-    def __init__(self, methods: Methods, metadata: Any, ledger: Ledger, samples: Iterable[Sample]) -> None:
+    def __init__(
+        self, methods: Methods, metadata: Any, ledger: Ledger, samples: Iterable[Sample]
+    ) -> None:
         self._methods, self._metadata, self._ledger = methods, metadata, ledger
         self._source = iter(samples)
         self._lock = threading.Lock()
@@ -97,7 +99,9 @@ class Stream:
             pending = self._ledger.prepare(next(self._source))
         except StopIteration:
             pass
-        except BaseException as error:  # gRPC would swallow it and cancel the answers still to come.
+        except (
+            BaseException
+        ) as error:  # gRPC would swallow it and cancel the answers still to come.
             failure = error
         with self._lock:
             if pending:

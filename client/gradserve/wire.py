@@ -32,17 +32,23 @@ def read_tensor(tensor: pb.Tensor) -> Array:
     """Returns a read-only view of the message's bytes."""
     dtype, shape, data = _DTYPES.get(tensor.dtype), tuple(tensor.shape), tensor.data
     if dtype is None:
-        raise InvalidArgument(f"A tensor has dtype {tensor.dtype}. Set a DataType, such as DATA_TYPE_FLOAT32.")
+        raise InvalidArgument(
+            f"A tensor has dtype {tensor.dtype}. Set a DataType, such as DATA_TYPE_FLOAT32."
+        )
     if len(shape) > _MAX_RANK:
         raise InvalidArgument(f"A tensor has {len(shape)} axes, but may have at most {_MAX_RANK}.")
     if shape and min(shape) < 0:
         raise InvalidArgument(f"A tensor has shape {shape}, but sizes cannot be negative.")
     if (wanted := math.prod(shape) * dtype.itemsize) != len(data):
-        raise InvalidArgument(f"A {dtype.name} tensor of shape {shape} takes {wanted} bytes but got {len(data)}.")
+        raise InvalidArgument(
+            f"A {dtype.name} tensor of shape {shape} takes {wanted} bytes but got {len(data)}."
+        )
     try:
         return np.frombuffer(data, dtype).reshape(shape)
     except ValueError:  # No elements, but other axes too long for NumPy.
-        raise InvalidArgument(f"A tensor of shape {shape} is empty. Send at least one sample.") from None
+        raise InvalidArgument(
+            f"A tensor of shape {shape} is empty. Send at least one sample."
+        ) from None
 
 
 def write_options(options: Options, message: pb.Options) -> None:
@@ -86,7 +92,9 @@ def read_options(message: pb.Options) -> Options:
             raise InvalidArgument(f"Got both {one} and {several}. Send one of them.")
     return Options(
         layer=message.layer or tuple(message.layers) or None,
-        target=getattr(message, target) if target else tuple(map(_read_target, message.targets)) or None,
+        target=getattr(message, target)
+        if target
+        else tuple(map(_read_target, message.targets)) or None,
         sample_targets=tuple(map(_read_target, message.sample_targets)) or None,
         contrast=_read_target(message.contrast) if message.HasField("contrast") else None,
         similar_to=read_tensor(message.similar_to) if message.HasField("similar_to") else None,

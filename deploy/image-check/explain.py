@@ -28,7 +28,9 @@ with gradserve.Client(token=Path("/run/secrets/gradserve/tokens").read_text().st
 # After global average pooling, Grad-CAM is CAM divided by the number of positions.
 maps = np.stack([result.heatmap for result in results]) * series.shape[1]
 np.testing.assert_allclose(maps, published, rtol=0, atol=1e-5 * published.max())
-print(f"{len(maps)} maps from {engine} are within {np.abs(maps - published).max():.1e} of the published ones")
+print(
+    f"{len(maps)} maps from {engine} are within {np.abs(maps - published).max():.1e} of the published ones"
+)
 
 # A letter of each script that the manual promises. One that cannot be drawn looks like the last, which no font has.
 letters = ["ế", "λ", "ж", "ק", "ق", "क", "猫", "ね", "고", "\N{EGYPTIAN HIEROGLYPH A001}"]

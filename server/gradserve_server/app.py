@@ -39,21 +39,31 @@ log = logging.getLogger(__name__)
 class Server:
     """`folder` is where the relative paths in `settings` start from."""
 
-    def __init__(self, settings: Settings, folder: Path, repository: Path | None, access: Access) -> None:
+    def __init__(
+        self, settings: Settings, folder: Path, repository: Path | None, access: Access
+    ) -> None:
         self._settings, self._folder, self._access = settings, folder, access
         self._loop = asyncio.get_running_loop()
         self._health = health.aio.HealthServicer()
         self._registry = Registry(self._set_health)
         self._service = service.Service(self._registry, settings.limits)
-        self._watcher = Watcher(repository, self._registry, settings.limits, settings.models) if repository else None
+        self._watcher = (
+            Watcher(repository, self._registry, settings.limits, settings.models)
+            if repository
+            else None
+        )
         self._ready = False
 
-        self._grpc = grpc.aio.server(interceptors=access.interceptors(), options=_options(settings.limits))
+        self._grpc = grpc.aio.server(
+            interceptors=access.interceptors(), options=_options(settings.limits)
+        )
         self._grpc.add_generic_rpc_handlers(
             [grpc.method_handlers_generic_handler(service.NAME, self._service.handlers())]
         )
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._grpc)
-        reflection.enable_server_reflection([service.NAME, health.SERVICE_NAME, reflection.SERVICE_NAME], self._grpc)
+        reflection.enable_server_reflection(
+            [service.NAME, health.SERVICE_NAME, reflection.SERVICE_NAME], self._grpc
+        )
 
     async def run(self, metrics_address: str, on_ready: Callable[[str, str], None]) -> None:
         """Runs until SIGINT or SIGTERM. `on_ready` gets both addresses, with their ports filled in."""
@@ -61,7 +71,9 @@ class Server:
         memory.reuse_large_buffers()
         gc.freeze()  # Walking the libraries' objects would stall requests. Models come later, to stay freeable.
         address = self._access.listen(self._grpc)
-        metrics_address = probes.start(metrics_address, {"/livez": self._is_live, "/readyz": lambda: self._ready})
+        metrics_address = probes.start(
+            metrics_address, {"/livez": self._is_live, "/readyz": lambda: self._ready}
+        )
         await self._set_ready(False)
         for name in self._settings.models:
             await self._registry.expect(name)
@@ -69,7 +81,9 @@ class Server:
             await self._watcher.expect_models()
         await self._grpc.start()
 
-        serving = asyncio.create_task(self._serve(functools.cache(lambda: on_ready(address, metrics_address))))
+        serving = asyncio.create_task(
+            self._serve(functools.cache(lambda: on_ready(address, metrics_address)))
+        )
         for number in (signal.SIGINT, signal.SIGTERM):
             self._loop.add_signal_handler(number, serving.cancel)
         try:
@@ -80,7 +94,9 @@ class Server:
 
     async def _serve(self, announce: Callable[[], None]) -> None:
         for name, own in self._settings.models.items():
-            open_it = functools.partial(open_model, name, own.source, own, self._settings.limits, self._folder)
+            open_it = functools.partial(
+                open_model, name, own.source, own, self._settings.limits, self._folder
+            )
             await self._registry.add(await load(name, 1, open_it))
         conversion.stop()
         if self._watcher:

@@ -34,15 +34,25 @@ def quote(text: str) -> str:
 def suggest(wanted: str, known: Iterable[str]) -> str:
     """A sentence listing what is known, or the closest of it if that is too much to list."""
     names = list(known)
-    if len(names) <= 6 or (len(names) <= 12 and not difflib.get_close_matches(wanted[:_MAX_QUOTED], names)):
+    if len(names) <= 6 or (
+        len(names) <= 12 and not difflib.get_close_matches(wanted[:_MAX_QUOTED], names)
+    ):
         return f"Choose from {', '.join(map(repr, names))}." if names else "There are none."
     return f"Closest: {difflib.get_close_matches(wanted[:_MAX_QUOTED], names, n=1, cutoff=0)[0]!r}."
 
 
 def cause(error: BaseException) -> str:
     """Another library's exception as one line."""
-    text = str(getattr(error, "message", error.args[0] if isinstance(error, KeyError) and error.args else error))
+    text = str(
+        getattr(
+            error, "message", error.args[0] if isinstance(error, KeyError) and error.args else error
+        )
+    )
     # TensorFlow puts a stack trace first; Keras colours the cause and lists arguments after it.
-    text = re.sub(r"(?s)^.*Detected at node.*?\n\n(?=\S)(?!Detected)|\x1b\[\d+m|Arguments received by.*", "", text)
+    text = re.sub(
+        r"(?s)^.*Detected at node.*?\n\n(?=\S)(?!Detected)|\x1b\[\d+m|Arguments received by.*",
+        "",
+        text,
+    )
     text = re.sub(r"\[\[.*?\]\]|\[Op:.*?\]|\{\{.*?\}\}|File \".*", "", text)
     return " ".join(text.split())[:_MAX_CAUSE] or type(error).__name__

@@ -58,7 +58,9 @@ class Explainer:
         model = self._current_model()
         with devices.exact_float32(model.device):
             job = Job(Plan(model, options), entries, count)
-            answers = [answer for route in job.plan.routes for answer in model.compute(route, job.works)]
+            answers = [
+                answer for route in job.plan.routes for answer in model.compute(route, job.works)
+            ]
             return job.results(answers, uuid.uuid4().hex)
 
     def _current_model(self) -> Model:

@@ -49,16 +49,26 @@ def release_mapped_pages(file: Path) -> None:
     """Lets go of the pages of a file that is mapped read-only. Any that is needed again is read back."""
     for pages, _, name in _mappings():
         if _libc and name.endswith(os.fsencode(file.name)):
-            _libc.madvise(ctypes.c_void_p(pages.start), ctypes.c_size_t(len(pages)), mmap.MADV_DONTNEED)
+            _libc.madvise(
+                ctypes.c_void_p(pages.start), ctypes.c_size_t(len(pages)), mmap.MADV_DONTNEED
+            )
 
 
 def gather_huge_pages() -> None:
     """Asks for huge pages wherever they would take no more memory. A network then runs about 4% faster."""
-    size, resident = ctypes.c_size_t(_HUGE_PAGE_BYTES), ctypes.create_string_buffer(_HUGE_PAGE_BYTES // mmap.PAGESIZE)
+    size, resident = (
+        ctypes.c_size_t(_HUGE_PAGE_BYTES),
+        ctypes.create_string_buffer(_HUGE_PAGE_BYTES // mmap.PAGESIZE),
+    )
     for pages, access, name in _mappings():
         if _libc and access == b"rw-p" and name in (b"", b"[heap]"):
-            for start in pages[-pages.start % _HUGE_PAGE_BYTES : 1 - _HUGE_PAGE_BYTES : _HUGE_PAGE_BYTES]:
-                if not _libc.mincore(ctypes.c_void_p(start), size, resident) and resident.raw.count(0) < 16:
+            for start in pages[
+                -pages.start % _HUGE_PAGE_BYTES : 1 - _HUGE_PAGE_BYTES : _HUGE_PAGE_BYTES
+            ]:
+                if (
+                    not _libc.mincore(ctypes.c_void_p(start), size, resident)
+                    and resident.raw.count(0) < 16
+                ):
                     _libc.madvise(ctypes.c_void_p(start), size, _MADV_COLLAPSE)
 
 
@@ -83,4 +93,8 @@ def _mappings() -> Iterator[tuple[range, bytes, bytes]]:
     """Each one's addresses, access and name."""
     for line in Path("/proc/self/maps").read_bytes().splitlines() if _libc else ():
         addresses, access, _, _, _, *name = line.split(maxsplit=5)
-        yield range(*(int(address, 16) for address in addresses.split(b"-"))), access, b"".join(name)
+        yield (
+            range(*(int(address, 16) for address in addresses.split(b"-"))),
+            access,
+            b"".join(name),
+        )

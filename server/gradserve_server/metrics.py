@@ -8,10 +8,29 @@ from prometheus_client import Counter, Gauge, Histogram
 
 UNKNOWN_MODEL = "_unknown"  # No model can have this name.
 RPCS = ("Explain", "ExplainStream", "GetModel", "ListModels")
-_SECONDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
+_SECONDS = (
+    0.0001,
+    0.00025,
+    0.0005,
+    0.001,
+    0.0025,
+    0.005,
+    0.01,
+    0.025,
+    0.05,
+    0.1,
+    0.25,
+    0.5,
+    1,
+    2.5,
+    5,
+    10,
+)
 _STAGE_SECONDS = (0.000025, 0.00005, *_SECONDS)
 
-REQUESTS = Counter("gradserve_requests", "Calls and stream messages answered.", ["model", "rpc", "code"])
+REQUESTS = Counter(
+    "gradserve_requests", "Calls and stream messages answered.", ["model", "rpc", "code"]
+)
 REQUEST_DURATION = Histogram(
     "gradserve_request_duration_seconds",
     "Time from a request's arrival to its serialised reply.",
@@ -25,23 +44,38 @@ STAGE_DURATION = Histogram(
     buckets=_STAGE_SECONDS,
 )
 BATCH_SIZE = Histogram(
-    "gradserve_batch_size", "Samples per run of an engine.", ["model"], buckets=(1, 2, 4, 8, 16, 32, 64)
+    "gradserve_batch_size",
+    "Samples per run of an engine.",
+    ["model"],
+    buckets=(1, 2, 4, 8, 16, 32, 64),
 )
 QUEUE_DEPTH = Gauge("gradserve_queue_depth", "Requests waiting for the engine.", ["model"])
 COMPILATIONS = Counter(
-    "gradserve_compilations", "Functions traced, compiled or loaded from the cache.", ["model", "engine"]
+    "gradserve_compilations",
+    "Functions traced, compiled or loaded from the cache.",
+    ["model", "engine"],
 )
-QUEUE_CAPACITY = Gauge("gradserve_queue_capacity", "The queue depth at which unary calls are refused.", ["model"])
-IN_FLIGHT = Gauge("gradserve_in_flight_requests", "Requests accepted and not yet answered.", ["model"])
+QUEUE_CAPACITY = Gauge(
+    "gradserve_queue_capacity", "The queue depth at which unary calls are refused.", ["model"]
+)
+IN_FLIGHT = Gauge(
+    "gradserve_in_flight_requests", "Requests accepted and not yet answered.", ["model"]
+)
 REFUSALS = Counter("gradserve_refusals", "Requests turned away, by reason.", ["model", "reason"])
-MODEL_LOADS = Counter("gradserve_model_loads", "Attempts to load a version, by result.", ["model", "result"])
+MODEL_LOADS = Counter(
+    "gradserve_model_loads", "Attempts to load a version, by result.", ["model", "result"]
+)
 MODEL_LOAD_FAILING = Gauge(
     "gradserve_model_load_failing", "1 while a version that should serve does not load.", ["model"]
 )
-GPU_MEMORY = Gauge("gradserve_gpu_memory_bytes", "Memory that TensorFlow has in use on a GPU.", ["device"])
+GPU_MEMORY = Gauge(
+    "gradserve_gpu_memory_bytes", "Memory that TensorFlow has in use on a GPU.", ["device"]
+)
 MAPS = Counter("gradserve_maps", "Maps returned.", ["model"])
 BLANK_MAPS = Counter("gradserve_blank_maps", "Maps in which nothing was positive.", ["model"])
-MODEL_INFO = Gauge("gradserve_model_info", "1 for each model in service.", ["model", "version", "engine", "device"])
+MODEL_INFO = Gauge(
+    "gradserve_model_info", "1 for each model in service.", ["model", "version", "engine", "device"]
+)
 
 
 def start_series(model: str, queue_depth: Callable[[], float]) -> None:
@@ -72,7 +106,10 @@ class ModelSeries:
             MAPS.labels(model),
             BLANK_MAPS.labels(model),
         )
-        self.stages = [STAGE_DURATION.labels(model, stage) for stage in ("decode", "queue", "compute", "encode")]
+        self.stages = [
+            STAGE_DURATION.labels(model, stage)
+            for stage in ("decode", "queue", "compute", "encode")
+        ]
 
 
 @functools.cache

@@ -30,7 +30,9 @@ class _Table(pydantic.BaseModel, frozen=True):
     def _refuse_unknown_keys(cls, table: Any) -> Any:
         for key in table if isinstance(table, Mapping) else ():
             if key not in cls.model_fields:
-                raise ValueError(f"unknown key {quote(str(key))}. {suggest(str(key), cls.model_fields)}")
+                raise ValueError(
+                    f"unknown key {quote(str(key))}. {suggest(str(key), cls.model_fields)}"
+                )
         return table
 
 
@@ -61,7 +63,9 @@ class Preprocessing(_Table, frozen=True):
         try:
             return check(value)
         except pydantic.ValidationError:
-            raise ValueError(f'takes "raw" or a whole number from 1 to 65535, but got {reprlib.repr(value)}.') from None
+            raise ValueError(
+                f'takes "raw" or a whole number from 1 to 65535, but got {reprlib.repr(value)}.'
+            ) from None
 
     @pydantic.model_validator(mode="before")
     @classmethod
@@ -69,7 +73,9 @@ class Preprocessing(_Table, frozen=True):
         if not isinstance(table, Mapping) or str(table.get("mode")) not in _IMAGENET_MODES:
             return table
         if clash := sorted({"channel_order", "scale", "mean", "std"} & table.keys()):
-            raise ValueError(f"mode {table['mode']!r} already decides {clash[0]!r}. Remove one of them.")
+            raise ValueError(
+                f"mode {table['mode']!r} already decides {clash[0]!r}. Remove one of them."
+            )
         return {**table, **_IMAGENET_MODES[table["mode"]]}
 
     @pydantic.field_validator("scale", "std")
@@ -90,7 +96,9 @@ class InputSettings(_Table, frozen=True):
 class OutputSettings(_Table, frozen=True):
     labels: tuple[str, ...] | str | Path | None = None
     layer: str | None = None
-    task: Literal["classification", "multilabel", "binary", "regression", "segmentation"] | None = None
+    task: Literal["classification", "multilabel", "binary", "regression", "segmentation"] | None = (
+        None
+    )
     threshold: Annotated[float, Field(gt=0, lt=1)] = 0.5
     default_target: StrictInt | str | None = None
 
@@ -131,7 +139,9 @@ class Limits(_Table, frozen=True):
     streams: PositiveInt = 1024
     queue_requests: PositiveInt = 1024
     queue_bytes: PositiveInt = 2**30
-    drain_seconds: PositiveInt = 22  # With three to flush replies, this is under Kubernetes' default of 30.
+    drain_seconds: PositiveInt = (
+        22  # With three to flush replies, this is under Kubernetes' default of 30.
+    )
     connection_age_seconds: Annotated[int, Field(gt=0, lt=2**21)] = 300
 
 
@@ -143,7 +153,9 @@ class Settings(_Table, frozen=True):
     def _check_models(self) -> Self:
         for name, model in self.models.items():
             if not MODEL_NAME.fullmatch(name):
-                raise ValueError(f"{quote(name)} cannot name a model. Use letters, digits, '_', '.' and '-'.")
+                raise ValueError(
+                    f"{quote(name)} cannot name a model. Use letters, digits, '_', '.' and '-'."
+                )
             if model.source is None:
                 raise ValueError(f"models.{name} has no source.")
         return self
@@ -158,7 +170,9 @@ def validate(kind: type[_T], table: Mapping[str, Any]) -> _T:
     except pydantic.ValidationError as failure:
         error = failure.errors()[0]
         # Pydantic's locations also name the branches of unions, which are not keys.
-        key = ".".join(part for part in error["loc"] if isinstance(part, str) and not _TYPE_NAME.search(part))
+        key = ".".join(
+            part for part in error["loc"] if isinstance(part, str) and not _TYPE_NAME.search(part)
+        )
         reason = error["msg"].removeprefix("Value error, ")
         if error["type"] not in ("value_error", "missing"):
             reason += f", but got {reprlib.repr(error['input'])}."

@@ -19,5 +19,7 @@ def read_tokens(token_file: Path) -> list[str]:
     lines = [line.strip() for line in read_text(token_file).split("\n")]
     tokens = [line for line in lines if line and not line.startswith("#")]
     if not tokens or not all(re.fullmatch(r"[!-~]+", token) for token in tokens):
-        raise LoadError(f"{str(token_file)!r} must hold at least one token: ASCII with no spaces, one a line.")
+        raise LoadError(
+            f"{str(token_file)!r} must hold at least one token: ASCII with no spaces, one a line."
+        )
     return tokens

@@ -50,11 +50,17 @@ def test_the_methods_match_numpy_and_differ_from_each_other(server, models, name
     score=st.sampled_from(["logit", "output"]),
     counterfactual=st.booleans(),
 )
-def test_any_method_with_any_options_matches_numpy(client, models, seed, method, layer, target, score, counterfactual):
+def test_any_method_with_any_options_matches_numpy(
+    client, models, seed, method, layer, target, score, counterfactual
+):
     image, final = noise(20, 28, 3, seed=seed), "final" if score == "logit" else None
-    found = gradcam(models["image"], image, layer, final=final, target=target, sign=-1 if counterfactual else 1)
+    found = gradcam(
+        models["image"], image, layer, final=final, target=target, sign=-1 if counterfactual else 1
+    )
     options = {"layer": layer, "target": target, "score": score, "counterfactual": counterfactual}
-    assert_rectified(raw_map(client.explain, "image", image, method=method, **options), by_method(method, found))
+    assert_rectified(
+        raw_map(client.explain, "image", image, method=method, **options), by_method(method, found)
+    )
 
 
 @pytest.mark.parametrize(
@@ -63,17 +69,26 @@ def test_any_method_with_any_options_matches_numpy(client, models, seed, method,
     ids=["series", "more channels than positions or rows", "volume"],
 )
 def test_series_and_volumes(shape, kind, filters):
-    model = enliven(zoo.stack(shape, zoo.conv("features", filters, kind), *zoo.classify(layers.Flatten)), None)
+    model = enliven(
+        zoo.stack(shape, zoo.conv("features", filters, kind), *zoo.classify(layers.Flatten)), None
+    )
     explainer, sample = Explainer(model, engine="graph"), noise(*shape)
     found = gradcam(model, sample, "features", final="final")
     for method in METHODS:
-        assert_rectified(raw_map(explainer.explain, sample, method=method), by_method(method, found))
+        assert_rectified(
+            raw_map(explainer.explain, sample, method=method), by_method(method, found)
+        )
 
 
 @pytest.mark.parametrize("method", METHODS)
 def test_a_batch_and_a_stream_give_what_single_calls_give(client, method):
     batch, options = noise(7, 64, 3), {"method": method, "top_k": 2, "normalize": False}
-    alone = np.array([[one.heatmap for one in client.explain("series", sample, **options).maps] for sample in batch])
+    alone = np.array(
+        [
+            [one.heatmap for one in client.explain("series", sample, **options).maps]
+            for sample in batch
+        ]
+    )
     for results in (
         client.explain_batch("series", batch, **options),
         client.explain_stream("series", batch, **options),
@@ -89,7 +104,9 @@ def test_no_activation_at_all_is_blank_and_not_nan(client, method):
 
 
 @pytest.mark.parametrize("method", METHODS)
-@pytest.mark.parametrize("sample", [np.full((40, 1), 3e38), np.ones((7, 1))], ids=["overflows", "too short"])
+@pytest.mark.parametrize(
+    "sample", [np.full((40, 1), 3e38), np.ones((7, 1))], ids=["overflows", "too short"]
+)
 def test_a_sample_that_gives_no_map_is_the_callers_fault(client, method, sample):
     with pytest.raises(gradserve.InvalidArgument):
         client.explain("open", sample, method=method)
@@ -100,7 +117,9 @@ def test_a_vanishing_denominator_counts_as_nothing():
     steps = [layers.Conv1D(2, 1, name="features"), layers.Flatten(), layers.Dense(1)]
     model = zoo.stack((2, 2), *steps)
     model.set_weights([np.eye(2)[None], np.zeros(2), np.ones((4, 1)), np.zeros(1)])
-    heatmap = raw_map(Explainer(model, engine="graph").explain, [[1, 2], [-3, 4]], method="gradcam++")
+    heatmap = raw_map(
+        Explainer(model, engine="graph").explain, [[1, 2], [-3, 4]], method="gradcam++"
+    )
     np.testing.assert_allclose(heatmap, np.array([2, 4]) * 2 / (2 + 6), rtol=1e-6)
 
 
@@ -116,7 +135,9 @@ def test_ablation_of_class_zero_of_a_sigmoid_scores_one_less_p(client, models):
     series = noise(64, 3)
     found = gradcam(models["binary"], series, "features", target=0, sign=-1)
     drops = [(found.value - found.score_without(k)) / (1 + found.value) for k in range(12)]
-    heatmap = raw_map(client.explain, "binary", series, method="ablationcam", target="no", score="output")
+    heatmap = raw_map(
+        client.explain, "binary", series, method="ablationcam", target="no", score="output"
+    )
     assert_rectified(heatmap, found.activations @ drops)
 
 
@@ -131,14 +152,22 @@ def test_a_head_that_cannot_be_batched_is_ablated_singly(batch_size):
     model = enliven(keras.Sequential([keras.Input((40, 2), batch_size), *steps]), None)
     explainer, sample = Explainer(model, engine="graph", layer="features"), noise(40, 2)
     found = gradcam(model, sample, "features", final="final")
-    assert_rectified(raw_map(explainer.explain, sample, method="ablationcam"), by_method("ablationcam", found))
+    assert_rectified(
+        raw_map(explainer.explain, sample, method="ablationcam"), by_method("ablationcam", found)
+    )
 
 
 def test_an_ablation_lets_other_calls_pass_and_stops_at_its_deadline(tmp_path):
     """In full it would take many minutes: 16,384 runs of a head with 2 billion multiplications."""
-    steps = [layers.Conv1D(16384, 1, name="features"), layers.Conv1D(512, 1), *zoo.classify(layers.GlobalMaxPooling1D)]
+    steps = [
+        layers.Conv1D(16384, 1, name="features"),
+        layers.Conv1D(512, 1),
+        *zoo.classify(layers.GlobalMaxPooling1D),
+    ]
     zoo.stack((250, 1), *steps).save(tmp_path / "m.keras")
-    with serving(tmp_path, {"m": {"source": "m.keras", "engine": "graph", "layer": "features"}}) as server:
+    with serving(
+        tmp_path, {"m": {"source": "m.keras", "engine": "graph", "layer": "features"}}
+    ) as server:
         call = request("m", sample := noise(250, 1), options={"method": "ablationcam"})
         ablation = server.stub.Explain.future(call)
         wait_until(lambda: metric(server, "gradserve_batch_size_count"))

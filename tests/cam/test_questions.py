@@ -24,7 +24,11 @@ def test_several_targets_at_several_layers(server, models, name):
     assert metric(server, "gradserve_batch_size_count", model=name) == runs + 2
     asked = [("features", 3), ("features", 0), ("early", 3), ("early", 0)]
     assert [(one.layer, one.target) for one in result.maps] == asked
-    assert (result.layer, result.options.layer, result.options.target) == ("features", ("features", "early"), (3, 0))
+    assert (result.layer, result.options.layer, result.options.target) == (
+        "features",
+        ("features", "early"),
+        (3, 0),
+    )
     for one in result.maps:
         expected = gradcam(models["image"], IMAGE, one.layer, final="final", target=one.target)
         assert np.abs(one.heatmap - expected.raw).max() <= 1e-4 * np.abs(expected.signed).max()
@@ -37,14 +41,23 @@ def test_each_sample_of_a_batch_keeps_its_own_layers(client):
         batch, client.explain_batch("image", batch, layer=layers, method="layercam"), strict=True
     ):
         for layer, one in zip(layers, result.maps, strict=True):
-            assert_close(one.heatmap, client.explain("image", sample, layer=layer, method="layercam").heatmap)
+            assert_close(
+                one.heatmap, client.explain("image", sample, layer=layer, method="layercam").heatmap
+            )
 
 
-@given(pair=st.lists(st.integers(0, 4), min_size=2, max_size=2, unique=True), name=st.sampled_from(["image", "xla"]))
+@given(
+    pair=st.lists(st.integers(0, 4), min_size=2, max_size=2, unique=True),
+    name=st.sampled_from(["image", "xla"]),
+)
 def test_a_contrast_is_the_difference_of_two_logits(client, models, pair, name):
     this, that = pair
     expected = gradcam(
-        models["image"], IMAGE, "features", final="final", score=lambda logits: logits[this] - logits[that]
+        models["image"],
+        IMAGE,
+        "features",
+        final="final",
+        score=lambda logits: logits[this] - logits[that],
     )
     signed, result = signed_map(client.explain, name, IMAGE, target=this, contrast=that)
     assert_close(signed, expected.signed)
@@ -61,31 +74,45 @@ def test_without_a_target_a_contrast_explains_the_best_other_classes(client):
 
 
 def cosine_to(vector):
-    return lambda embedding: tf.reduce_sum(embedding * vector) / tf.norm(embedding) / np.linalg.norm(vector)
+    return lambda embedding: (
+        tf.reduce_sum(embedding * vector) / tf.norm(embedding) / np.linalg.norm(vector)
+    )
 
 
 @given(seed=st.integers(0, 2**31), scale=st.sampled_from([1e-60, 1, 1e200]))
 def test_similarity_is_the_cosine(client, models, seed, scale):
     vector = noise(6, seed=seed)
     expected = gradcam(models["embedding"], SERIES, "features", score=cosine_to(vector))
-    signed, result = signed_map(client.explain, "embedding", SERIES, similar_to=vector.astype(float) * scale)
+    signed, result = signed_map(
+        client.explain, "embedding", SERIES, similar_to=vector.astype(float) * scale
+    )
     assert_close(signed, expected.signed)
-    assert (result.target, result.label, result.score) == (-1, None, pytest.approx(expected.value, abs=1e-5))
+    assert (result.target, result.label, result.score) == (
+        -1,
+        None,
+        pytest.approx(expected.value, abs=1e-5),
+    )
 
 
 def test_ablation_measures_the_drop_in_similarity(client, models):
     model, vector = models["embedding"], noise(6)
     found, (kernel, bias) = gradcam(model, SERIES, "features"), model.layers[-1].get_weights()
     whole, *without = (
-        float(cosine_to(vector)((found.activations.mean(axis=0) * kept @ kernel + bias).astype("f4")))
+        float(
+            cosine_to(vector)((found.activations.mean(axis=0) * kept @ kernel + bias).astype("f4"))
+        )
         for kept in 1 - np.eye(13, 12, -1)
     )
-    signed, _ = signed_map(client.explain, "embedding", SERIES, similar_to=vector, method="ablationcam")
+    signed, _ = signed_map(
+        client.explain, "embedding", SERIES, similar_to=vector, method="ablationcam"
+    )
     assert_close(signed, found.activations @ (whole - np.array(without)) / abs(whole))
 
 
 def test_similarity_to_itself_is_blank_and_not_noise(client):
-    result = client.explain("embedding", SERIES, similar_to=client.explain("embedding", SERIES).outputs)
+    result = client.explain(
+        "embedding", SERIES, similar_to=client.explain("embedding", SERIES).outputs
+    )
     assert (result.blank, result.score) == (True, pytest.approx(1))
 
 

@@ -50,25 +50,34 @@ def series_options(client):
 
 
 def test_compute_heatmap_on_an_image(client, models, image_options):
-    expected = cv2.resize(output_gradcam(models["image"], IMAGES[:1], "features", image_options["target"]), (28, 20))
+    expected = cv2.resize(
+        output_gradcam(models["image"], IMAGES[:1], "features", image_options["target"]), (28, 20)
+    )
     assert_close(client.explain("image", IMAGES[0], **image_options).heatmap, expected)
 
 
 def test_relevancemap_at_the_layers_resolution(client, models, image_options):
     expected = output_gradcam(models["image"], IMAGES[:1], "features", image_options["target"])
-    assert_close(client.explain("image", IMAGES[:1], resize=False, **image_options).heatmap, expected)
+    assert_close(
+        client.explain("image", IMAGES[:1], resize=False, **image_options).heatmap, expected
+    )
 
 
 @pytest.mark.parametrize("series", [SERIES, SERIES[None]], ids=["(T, C)", "(1, T, C)"])
 def test_a_series_is_repeated_over_its_channels(client, models, series_options, series):
-    heat = along_time(output_gradcam(models["series"], SERIES[None], "features", series_options["target"]), 64)
+    heat = along_time(
+        output_gradcam(models["series"], SERIES[None], "features", series_options["target"]), 64
+    )
     assert_close(
-        client.explain("series", series, tile_channels=True, **series_options).heatmap, np.c_[heat, heat, heat]
+        client.explain("series", series, tile_channels=True, **series_options).heatmap,
+        np.c_[heat, heat, heat],
     )
 
 
 def test_a_series_of_one_channel_is_not_repeated(client, models):
-    result = client.explain("single", SERIES[:, :1], score="output", align="ends", tile_channels=True)
+    result = client.explain(
+        "single", SERIES[:, :1], score="output", align="ends", tile_channels=True
+    )
     heat = output_gradcam(models["single"], SERIES[None, :, :1], "features", result.target)
     assert_close(result.heatmap, along_time(heat, 64))
 
@@ -76,9 +85,14 @@ def test_a_series_of_one_channel_is_not_repeated(client, models):
 def test_unlike_theirs_each_sample_of_a_batch_gets_its_own_map(client, models, image_options):
     target = image_options["target"]
     results = client.explain_batch("image", IMAGES, resize=False, **image_options)
-    alone = [np.nan_to_num(output_gradcam(models["image"], image[None], "features", target)) for image in IMAGES]
+    alone = [
+        np.nan_to_num(output_gradcam(models["image"], image[None], "features", target))
+        for image in IMAGES
+    ]
     assert_close(np.stack([one.heatmap for one in results]), np.stack(alone))
-    assert np.abs(output_gradcam(models["image"], IMAGES, "features", target) - alone[0]).max() > 0.01
+    assert (
+        np.abs(output_gradcam(models["image"], IMAGES, "features", target) - alone[0]).max() > 0.01
+    )
 
 
 def test_unlike_theirs_nothing_positive_is_zeros(client, models):

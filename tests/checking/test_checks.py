@@ -39,12 +39,20 @@ def volume_with_an_age():
         layers.Permute((2, 3, 4, 1))(scan)
     )
     hidden = layers.Concatenate()([layers.GlobalAveragePooling3D()(hidden), age])
-    return enliven(keras.Model({"age": age, "scan": scan}, layers.Dense(3, "softmax", name="final")(hidden)), None)
+    return enliven(
+        keras.Model({"age": age, "scan": scan}, layers.Dense(3, "softmax", name="final")(hidden)),
+        None,
+    )
 
 
 def image_with_a_thin_margin():
     """A wide margin would be cold all over, and so leave its order to chance."""
-    steps = [zoo.conv(), zoo.conv("features", padding="same"), layers.MaxPooling2D(), *zoo.classify(layers.Flatten)]
+    steps = [
+        zoo.conv(),
+        zoo.conv("features", padding="same"),
+        layers.MaxPooling2D(),
+        *zoo.classify(layers.Flatten),
+    ]
     return enliven(zoo.stack((20, 28, 3), *steps), None)
 
 
@@ -62,7 +70,11 @@ CASES = {  # The network, its settings, and from its output to each target's sco
     "logits": (series(4, None), {}, scipy.special.softmax),
     "multilabel logits": (series(4, None), {"task": "multilabel"}, scipy.special.expit),
     "sigmoid": (series(1, "sigmoid"), {"default_target": 1}, side),
-    "negative logit": (series(1, None), {"task": "binary", "default_target": 0}, lambda z: side(1 / (1 + np.exp(-z)))),
+    "negative logit": (
+        series(1, None),
+        {"task": "binary", "default_target": 0},
+        lambda z: side(1 / (1 + np.exp(-z))),
+    ),
     "regression": (series(1, None), {}, np.asarray),
 }
 
@@ -82,7 +94,9 @@ def test_deletion_insertion_and_drop_match_eager_keras(case):
     target = settings.get("default_target", predict(sample).argmax())
     sign = -1 if case == "negative logit" else 1
     own_target = 0 if "default_target" in settings else target
-    found = eager.gradcam(network, whole(sample), "features", final="final", target=own_target, sign=sign)
+    found = eager.gradcam(
+        network, whole(sample), "features", final="final", target=own_target, sign=sign
+    )
     # Grad-CAM++ has no zeros here, so no ties are left to chance.
     signed = eager.by_method("gradcam++", found)
     assert signed.min() > 0
@@ -90,7 +104,9 @@ def test_deletion_insertion_and_drop_match_eager_keras(case):
     size = np.delete(sample.shape, channel_axis)
     heat = signed if is_volume else over_input(signed, network, "features", size)
     heat = np.expand_dims(heat / signed.max(), channel_axis)
-    mean = np.broadcast_to(sample.mean(tuple(np.delete(range(sample.ndim), channel_axis)), keepdims=True), sample.shape)
+    mean = np.broadcast_to(
+        sample.mean(tuple(np.delete(range(sample.ndim), channel_axis)), keepdims=True), sample.shape
+    )
 
     levels = np.sort(heat, axis=None)[::-1]
     cuts = [levels[heat.size * step // 8] for step in range(8)] + [-1]
@@ -100,19 +116,28 @@ def test_deletion_insertion_and_drop_match_eager_keras(case):
     lost = max(deletion[0] - predict(mean + heat * (sample - mean))[target], 0)
     areas = [(sum(curve) - (curve[0] + curve[-1]) / 2) / 8 for curve in (deletion, insertion)]
 
-    _, candidate = checked(opened(network, **settings), [whole(sample)], ["features"], ["gradcam++"])
+    _, candidate = checked(
+        opened(network, **settings), [whole(sample)], ["features"], ["gradcam++"]
+    )
     (finding,) = candidate.findings
     assert abs(areas[0] - areas[1]) > 1e-3
     assert finding[:2] == pytest.approx(areas, abs=1e-5)
-    assert finding.drop == pytest.approx(lost if case == "regression" else lost / deletion[0], abs=1e-5)
+    assert finding.drop == pytest.approx(
+        lost if case == "regression" else lost / deletion[0], abs=1e-5
+    )
 
 
 def residual_network():
     """`shared` is used on both sides of `features`, and the head has a frozen kernel and a normalisation."""
-    shared, inputs = layers.Conv1D(6, 3, padding="same", activation="relu", name="shared"), keras.Input((40, 6))
+    shared, inputs = (
+        layers.Conv1D(6, 3, padding="same", activation="relu", name="shared"),
+        keras.Input((40, 6)),
+    )
     hidden = layers.Conv1D(6, 3, activation="relu", name="features")(shared(inputs))
     hidden = layers.BatchNormalization(name="norm")(shared(hidden))
-    hidden = layers.LSTM(5, name="memory")(layers.Conv1D(7, 3, trainable=False, name="frozen")(hidden))
+    hidden = layers.LSTM(5, name="memory")(
+        layers.Conv1D(7, 3, trainable=False, name="frozen")(hidden)
+    )
     return enliven(keras.Model(inputs, layers.Dense(3, name="final")(hidden)), noise(8, 40, 6))
 
 
@@ -142,7 +167,9 @@ def test_only_the_heads_kernels_are_randomised():
         eager.assert_close(outputs[-1], expected[0].numpy())
     assert np.array_equal(outputs[0], outputs[2])
     assert not np.allclose(outputs[0], outputs[1])
-    assert np.array_equal(model.compute((model.default_output, layer), [work])[0].outputs[0], before)
+    assert np.array_equal(
+        model.compute((model.default_output, layer), [work])[0].outputs[0], before
+    )
 
 
 def test_change_is_the_rank_correlation_with_the_randomised_models_map():
@@ -155,14 +182,20 @@ def test_change_is_the_rank_correlation_with_the_randomised_models_map():
     for layer in network.layers[-2:]:
         layer.kernel.assign(drawn.pop(layer.kernel.shape))
     random = eager.gradcam(network, sample, "features", final="final", target=trained.target)
-    correlation = scipy.stats.spearmanr(*(eager.by_method("layercam", one) for one in (trained, random)), axis=None)[0]
+    correlation = scipy.stats.spearmanr(
+        *(eager.by_method("layercam", one) for one in (trained, random)), axis=None
+    )[0]
     assert not drawn
     assert 0.05 < correlation < 0.95
     assert own.candidates[1].findings[0].change == pytest.approx(1 - correlation, abs=1e-4)
 
 
 def test_a_blank_map_and_a_head_without_weights():
-    steps = [layers.Conv1D(3, 3, activation="relu", use_bias=False), layers.GlobalAveragePooling1D(), layers.Softmax()]
+    steps = [
+        layers.Conv1D(3, 3, activation="relu", use_bias=False),
+        layers.GlobalAveragePooling1D(),
+        layers.Softmax(),
+    ]
     network = enliven(keras.Sequential([keras.Input((30, 1)), *steps]), None)
     _, candidate = checked(opened(network), [noise(30, 1), np.zeros((30, 1))])
     assert (candidate.summary["blank"], candidate.summary["change"]) == (0.5, None)
@@ -173,7 +206,9 @@ def test_a_blank_map_and_a_head_without_weights():
 def test_slow_ablation_is_skipped_unless_it_is_named(monkeypatch):
     monkeypatch.setattr(checker, "_ABLATION_SECONDS", -1)
     model, samples = opened(series_model()), [noise(64, 3)] * 2
-    skipped = [(one.method, one.findings) for one in checked(model, samples, methods=()) if one.skipped]
+    skipped = [
+        (one.method, one.findings) for one in checked(model, samples, methods=()) if one.skipped
+    ]
     assert skipped == [("ablationcam", [])]
     assert len(checked(model, samples, methods=["ablationcam"])[1].findings) == 2
 
@@ -193,7 +228,11 @@ def test_default_layers_end_their_stages():
     ("steps", "message"),
     [
         (
-            lambda: [keras.Input((16, 2)), layers.Conv1D(4, 3), layers.Conv1D(3, 1, activation="softmax")],
+            lambda: [
+                keras.Input((16, 2)),
+                layers.Conv1D(4, 3),
+                layers.Conv1D(3, 1, activation="softmax"),
+            ],
             "each position",
         ),
         (
@@ -213,10 +252,16 @@ def test_what_has_no_meaning_is_refused(steps, message):
 @given(shape=st.lists(st.integers(8, 20), min_size=1, max_size=3), seed=st.integers(0, 2**31))
 def test_a_random_map_is_as_smooth_as_its_model(shape, seed):
     signed = noise(*shape, seed=seed).cumsum(axis=0)
-    others = [measures.random_like(signed, np.random.default_rng([seed, draw])) for draw in range(3)]
+    others = [
+        measures.random_like(signed, np.random.default_rng([seed, draw])) for draw in range(3)
+    ]
 
     def traits(one):
-        return [one.mean(), one.std(), *(np.square(np.diff(one, axis=axis)).mean() for axis in range(one.ndim))]
+        return [
+            one.mean(),
+            one.std(),
+            *(np.square(np.diff(one, axis=axis)).mean() for axis in range(one.ndim)),
+        ]
 
     assert traits(others[0]) == pytest.approx(traits(signed), abs=1e-4)
     assert not all(np.allclose(other, signed, atol=1e-3) for other in others)
@@ -224,14 +269,25 @@ def test_a_random_map_is_as_smooth_as_its_model(shape, seed):
 
 def test_a_blank_map_follows_the_tie_breaker_and_not_the_raster():
     occlusion = measures.Occlusion(np.arange(16.0)[:, None], (0,), lambda sample: sample[-1, 0])
-    assert occlusion.areas(np.zeros((16, 1)), np.arange(16)[:, None]) == (7.5 + 7.5 / 16, 15 - 7.5 / 16)
+    assert occlusion.areas(np.zeros((16, 1)), np.arange(16)[:, None]) == (
+        7.5 + 7.5 / 16,
+        15 - 7.5 / 16,
+    )
 
 
 def test_the_rule_takes_the_first_that_is_as_good_as_the_best():
     def candidate(gains, blank=0, change=1):
         return Candidate("layer", "method", [Finding(0, gain, 0, blank, change) for gain in gains])
 
-    behind, close, best = candidate([0.2, 0.2, 0.2]), candidate([0.5, 0.4, 0.5]), candidate([0.4, 0.6, 0.5])
-    faulty = [candidate([0.9] * 3, blank=0.2), candidate([0.9] * 3, change=0.05), candidate([3, -2, 2])]
+    behind, close, best = (
+        candidate([0.2, 0.2, 0.2]),
+        candidate([0.5, 0.4, 0.5]),
+        candidate([0.4, 0.6, 0.5]),
+    )
+    faulty = [
+        candidate([0.9] * 3, blank=0.2),
+        candidate([0.9] * 3, change=0.05),
+        candidate([3, -2, 2]),
+    ]
     assert recommend([*faulty, behind, close, best]) is close
     assert recommend(faulty) is None

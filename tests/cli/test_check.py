@@ -21,7 +21,10 @@ from tests.cli.test_commands import gradserve_command
 def files(tmp_path_factory):
     files = tmp_path_factory.mktemp("check")
     keras.utils.set_random_seed(0)
-    steps = [layers.Conv1D(8, 3, strides=by, padding="same", activation="relu", name=f"by{by}") for by in (1, 2)]
+    steps = [
+        layers.Conv1D(8, 3, strides=by, padding="same", activation="relu", name=f"by{by}")
+        for by in (1, 2)
+    ]
     head = [layers.GlobalAveragePooling1D(), layers.Dense(2, "softmax")]
     model = keras.Sequential([keras.Input(SHAPES["series"]), *steps, *head])
     model.compile(keras.optimizers.Adam(0.02), "sparse_categorical_crossentropy")
@@ -43,15 +46,28 @@ def run(files, capsys, monkeypatch):
 
 
 def test_the_checks_tell_good_maps_from_bad_and_are_repeatable(files, run):
-    arguments = ["planted.keras", "series.npy", "--json", "--samples", 12, "--method=gradcam", "--method=eigencam"]
+    arguments = [
+        "planted.keras",
+        "series.npy",
+        "--json",
+        "--samples",
+        12,
+        "--method=gradcam",
+        "--method=eigencam",
+    ]
     report = json.loads(gradserve_command("check", *arguments, cwd=files).stdout)
     rows = {(row["layer"], row["method"]): row for row in report["candidates"]}
-    assert list(rows) == [(layer, name) for layer in ("by2", "by1") for name in ("random", "gradcam", "eigencam")]
+    assert list(rows) == [
+        (layer, name) for layer in ("by2", "by1") for name in ("random", "gradcam", "eigencam")
+    ]
     chance, gradcam, eigencam, *_ = rows.values()
     assert gradcam["deletion"] < chance["deletion"] - 0.05
     assert gradcam["insertion"] > chance["insertion"] + 0.05
     assert gradcam["change"] > 0.3
-    assert (eigencam["change"], eigencam["faults"]) == (pytest.approx(0, abs=1e-9), ["ignores the head"])
+    assert (eigencam["change"], eigencam["faults"]) == (
+        pytest.approx(0, abs=1e-9),
+        ["ignores the head"],
+    )
     assert report["recommended"]["method"] == "gradcam"
     assert len(set(report["samples"])) == 12
 
@@ -63,7 +79,9 @@ def test_the_checks_tell_good_maps_from_bad_and_are_repeatable(files, run):
 
 
 def test_the_table_ends_in_settings_and_a_call_and_time_bounds_it(run):
-    text = run("planted.keras", "series.npy", "--layer", "by2", "--method", "hirescam", "--seconds", 0)
+    text = run(
+        "planted.keras", "series.npy", "--layer", "by2", "--method", "hirescam", "--seconds", 0
+    )
     assert re.search(r"by2 +hirescam .* <- recommended", text)
     assert "Stopped after 1 of 32 samples" in text
     assert "on the plain graph" in text
@@ -77,7 +95,9 @@ def test_a_photo_is_preprocessed_as_the_settings_say(folder, files, run):
     pixels = np.random.default_rng(0).integers(256, size=(20, 28, 3), dtype=np.uint8)
     Image.fromarray(pixels).save(files / "photo.png")
     np.save(files / "scaled.npy", pixels / 127.5 - 1)
-    (files / "models.toml").write_text(f"[models.pets]\nsource = '{folder}/image.keras'\npreprocessing = 'tf'")
+    (files / "models.toml").write_text(
+        f"[models.pets]\nsource = '{folder}/image.keras'\npreprocessing = 'tf'"
+    )
     options = ["--config", "models.toml", "--json", "--layer", "features", "--method", "gradcam"]
     photo, array = (
         json.loads(run("pets", *given, *options))["candidates"][1]

@@ -17,7 +17,9 @@ from gradserve_server.tools.child_server import ChildServer
 
 def gradserve_command(*arguments, cwd=None, **environment):
     command = [sys.executable, "-m", "gradserve_server", *map(str, arguments)]
-    return subprocess.run(command, cwd=cwd, env=os.environ | environment, capture_output=True, text=True, timeout=600)
+    return subprocess.run(
+        command, cwd=cwd, env=os.environ | environment, capture_output=True, text=True, timeout=600
+    )
 
 
 @pytest.mark.parametrize(
@@ -26,11 +28,17 @@ def gradserve_command(*arguments, cwd=None, **environment):
         ([], "Type `gradserve serve NAME=SOURCE`"),
         (["model.keras"], "`gradserve serve mine=model.keras`"),
         (["a=x", "a=y"], "Two models are named 'a'"),
-        (["a=x", "--listen", "0.0.0.0:0"], "Add --token-file or --tls-client-ca, or --allow-unauthenticated"),
+        (
+            ["a=x", "--listen", "0.0.0.0:0"],
+            "Add --token-file or --tls-client-ca, or --allow-unauthenticated",
+        ),
         (["a=x", "--listen", "50051"], "is not HOST:PORT"),
         (["a=x", "--tls-key", "key.pem"], "needs both --tls-cert and --tls-key"),
         (["--config", "gone.toml"], "Cannot read 'gone.toml'"),
-        (["a=gone.keras", "--listen", "127.0.0.1:0", "--metrics-listen", "127.0.0.1:0"], "no such file"),
+        (
+            ["a=gone.keras", "--listen", "127.0.0.1:0", "--metrics-listen", "127.0.0.1:0"],
+            "no such file",
+        ),
     ],
 )
 def test_serve_says_what_is_wrong_in_one_line(arguments, message):
@@ -50,7 +58,10 @@ def test_serve_takes_several_sources(folder):
         ChildServer(f"a={folder}/series.keras", f"b={folder}/single.keras") as server,
         gradserve.Client(server.address) as client,
     ):
-        assert [(info.name, info.inputs[0].shape) for info in client.list_models()] == [("a", (64, 3)), ("b", (64, 1))]
+        assert [(info.name, info.inputs[0].shape) for info in client.list_models()] == [
+            ("a", (64, 3)),
+            ("b", (64, 1)),
+        ]
 
 
 def test_inspect_prints_facts_settings_and_engines(folder):
@@ -61,34 +72,50 @@ def test_inspect_prints_facts_settings_and_engines(folder):
     assert ["features", "(7,", "11,", "8)", "<-", "default"] in rows
     assert any("classification" in row for row in rows)
     assert validate(Settings, tomllib.loads("#" + starter)).models["mine"].layer == "features"
-    assert [line.split()[0] for line in engines.splitlines() if "differs from" in line] == ["graph", "xla", "litert"]
+    assert [line.split()[0] for line in engines.splitlines() if "differs from" in line] == [
+        "graph",
+        "xla",
+        "litert",
+    ]
 
 
-def test_inspect_takes_the_settings_of_the_model_with_that_source(folder, tmp_path, monkeypatch, capsys):
+def test_inspect_takes_the_settings_of_the_model_with_that_source(
+    folder, tmp_path, monkeypatch, capsys
+):
     config = tmp_path / "models.toml"
-    config.write_text(f"[models.pets]\nsource = '{os.path.relpath(folder, tmp_path)}/image.keras'\nlayer = 'early'")
+    config.write_text(
+        f"[models.pets]\nsource = '{os.path.relpath(folder, tmp_path)}/image.keras'\nlayer = 'early'"
+    )
     monkeypatch.chdir(folder)
     for source in ("pets", "image.keras"):
         inspect.run(_parser().parse_args(["inspect", source, "--config", str(config)]))
         printed = capsys.readouterr().out
-        assert [line.split()[0] for line in printed.splitlines() if "<- default" in line] == ["early"]
+        assert [line.split()[0] for line in printed.splitlines() if "<- default" in line] == [
+            "early"
+        ]
         assert "Starter settings" not in printed
 
 
 def test_a_source_must_be_that_of_one_model_in_the_settings(tmp_path, monkeypatch):
     def find(*arguments):
-        name, settings, _ = find_model(_parser().parse_args(["inspect", *arguments, "--config", "set/models.toml"]))
+        name, settings, _ = find_model(
+            _parser().parse_args(["inspect", *arguments, "--config", "set/models.toml"])
+        )
         return name, settings.models[name].trust_code
 
     sources = {"near": "a.keras", "made": "zoo:make", "one": "b.keras", "two": "./b.keras"}
     (tmp_path / "set").mkdir()
-    (tmp_path / "set/models.toml").write_text("".join(f"models.{n}.source = '{s}'\n" for n, s in sources.items()))
+    (tmp_path / "set/models.toml").write_text(
+        "".join(f"models.{n}.source = '{s}'\n" for n, s in sources.items())
+    )
     for file in ("a.keras", "set/a.keras", "set/b.keras"):
         (tmp_path / file).touch()
     monkeypatch.chdir(tmp_path)
     assert find("set/a.keras") == ("near", False)
     assert find("zoo:make", "--trust-code") == ("made", True)
-    with pytest.raises(LoadError, match=r"no model whose name or source is 'a\.keras'.* Choose from 'near', 'made'"):
+    with pytest.raises(
+        LoadError, match=r"no model whose name or source is 'a\.keras'.* Choose from 'near', 'made'"
+    ):
         find("a.keras")
     with pytest.raises(LoadError, match="the source of 'one' and 'two'"):
         find("set/b.keras")

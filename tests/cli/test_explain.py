@@ -20,11 +20,27 @@ from tests.support.serving import metric, serving
 @pytest.fixture
 def explain(server, tmp_path):
     def explain(*arguments, model="series", address=server.address, python=(), **keywords):
-        command = [sys.executable, *python, "-m", "gradserve_server", "explain", "--address", address, "--model", model]
+        command = [
+            sys.executable,
+            *python,
+            "-m",
+            "gradserve_server",
+            "explain",
+            "--address",
+            address,
+            "--model",
+            model,
+        ]
         keywords = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | keywords
-        run = subprocess.run([*command, *arguments], cwd=tmp_path, text=True, timeout=120, **keywords)
+        run = subprocess.run(
+            [*command, *arguments], cwd=tmp_path, text=True, timeout=120, **keywords
+        )
         assert "Traceback" not in run.stderr
-        run.rows = [json.loads(line) for line in run.stdout.splitlines()] if "--json" in arguments else None
+        run.rows = (
+            [json.loads(line) for line in run.stdout.splitlines()]
+            if "--json" in arguments
+            else None
+        )
         return run
 
     return explain
@@ -33,29 +49,52 @@ def explain(server, tmp_path):
 def save(path, array):
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("wb") as file:
-        np.save(file, array) if path.suffix.lower() == ".npy" else np.savetxt(file, array, delimiter=",")
+        np.save(file, array) if path.suffix.lower() == ".npy" else np.savetxt(
+            file, array, delimiter=","
+        )
     return array
 
 
 def test_each_sample_gets_its_own_map_and_bad_files_stop_nothing(explain, models, tmp_path):
-    names = ["a/x.CSV", "a/x.npy", "b/x.CSV", "line\nbreak\x1b[2J.tsv", "é" * 125 + ".csv", "é" * 124 + "z.csv"]
-    sent = {(f"in/{name}", None): save(tmp_path / "in" / name, noise(64, 3, seed=n)) for n, name in enumerate(names)}
-    sent |= {("in/batch.npy", n): one for n, one in enumerate(save(tmp_path / "in/batch.npy", noise(2, 64, 3, seed=9)))}
+    names = [
+        "a/x.CSV",
+        "a/x.npy",
+        "b/x.CSV",
+        "line\nbreak\x1b[2J.tsv",
+        "é" * 125 + ".csv",
+        "é" * 124 + "z.csv",
+    ]
+    sent = {
+        (f"in/{name}", None): save(tmp_path / "in" / name, noise(64, 3, seed=n))
+        for n, name in enumerate(names)
+    }
+    sent |= {
+        ("in/batch.npy", n): one
+        for n, one in enumerate(save(tmp_path / "in/batch.npy", noise(2, 64, 3, seed=9)))
+    }
     save(tmp_path / "in/a/short.npy", noise(60, 3))
     (tmp_path / "in/b/empty.csv").touch()
     for ignored in (".hidden.csv", ".cache/x.csv", "notes.md"):
         save(tmp_path / "in" / ignored, noise(2))
     os.mkfifo(tmp_path / "in/pipe.csv")
 
-    run = explain("in", "in/a/x.npy", "gone.csv", "--json", "--out", "in/out", "--no-resize", "--no-normalize")
+    run = explain(
+        "in", "in/a/x.npy", "gone.csv", "--json", "--out", "in/out", "--no-resize", "--no-normalize"
+    )
     assert run.returncode == 1
-    assert [row["file"] for row in run.rows if row["error"]] == ["in/a/short.npy", "in/b/empty.csv", "gone.csv"]
+    assert [row["file"] for row in run.rows if row["error"]] == [
+        "in/a/short.npy",
+        "in/b/empty.csv",
+        "gone.csv",
+    ]
     assert "in/a/short.npy: Model 'series' takes (64, 3) per sample but got (60, 3)" in run.stderr
     assert "Passed over 2 other files" in run.stderr
     good = [row for row in run.rows if not row["error"]]
     assert len(good) == len(sent) == len({row["picture_path"] for row in good})
     for row in good:
-        expected = gradcam(models["series"], sent[row["file"], row["index"]], "features", final="final")
+        expected = gradcam(
+            models["series"], sent[row["file"], row["index"]], "features", final="final"
+        )
         assert_close(np.load(tmp_path / row["heatmap_path"]), np.maximum(expected.signed, 0))
         assert row["target"] == expected.outputs.argmax()
         assert row["score"] == pytest.approx(expected.outputs.max(), abs=1e-4)
@@ -73,24 +112,53 @@ def test_each_sample_gets_its_own_map_and_bad_files_stop_nothing(explain, models
 def test_flags_reach_the_server(explain, client, tmp_path):
     sample = save(tmp_path / "x.npy", noise(20, 28, 3))
     flags = "--target cat --target 0 --contrast eel --layer early --method layercam --regions 0.5 --format uint8"
-    run = explain("x.npy", "--json", "--picture", "png", "--picture-size", "400", *flags.split(), model="image")
+    run = explain(
+        "x.npy",
+        "--json",
+        "--picture",
+        "png",
+        "--picture-size",
+        "400",
+        *flags.split(),
+        model="image",
+    )
     assert run.returncode == 0
-    options = {"contrast": "eel", "layer": "early", "method": "layercam", "regions": 0.5, "format": "uint8"}
-    for row, one in zip(run.rows, client.explain("image", sample, target=[2, 0], **options).maps, strict=True):
+    options = {
+        "contrast": "eel",
+        "layer": "early",
+        "method": "layercam",
+        "regions": 0.5,
+        "format": "uint8",
+    }
+    for row, one in zip(
+        run.rows, client.explain("image", sample, target=[2, 0], **options).maps, strict=True
+    ):
         assert (row["target"], row["label"], row["layer"]) == (one.target, one.label, "early")
-        assert [tuple(region["peak"]) for region in row["regions"]] == [region.peak for region in one.regions] != []
+        assert (
+            [tuple(region["peak"]) for region in row["regions"]]
+            == [region.peak for region in one.regions]
+            != []
+        )
         np.testing.assert_array_equal(np.load(tmp_path / row["heatmap_path"]), one.heatmap)
         picture = Image.open(tmp_path / row["picture_path"])
         assert (picture.format, max(picture.size)) == ("PNG", 400)
 
 
-def test_a_photo_goes_to_the_only_model_over_tls_with_a_token_and_no_tensorflow(explain, folder, files, tmp_path):  # noqa: F811
+def test_a_photo_goes_to_the_only_model_over_tls_with_a_token_and_no_tensorflow(
+    explain, folder, files, tmp_path
+):  # noqa: F811
     Image.fromarray((noise(40, 60, 3) * 40 + 128).astype(np.uint8)).save(tmp_path / "photo.JPG")
     (tmp_path / "wrong").write_text("wrong-secret\n")
-    model = {"source": str(folder / "image.keras"), "engine": "graph", "preprocessing": {"scale": 1 / 255}}
+    model = {
+        "source": str(folder / "image.keras"),
+        "engine": "graph",
+        "preprocessing": {"scale": 1 / 255},
+    }
     guards = [f"--tls-cert={files}/cert", f"--tls-key={files}/key", f"--token-file={files}/tokens"]
     with serving(tmp_path, {"only": model}, *guards) as server:
-        call = functools.partial(explain, "photo.JPG", f"--tls-ca={files}/ca", model="", address=server.address)
+        call = functools.partial(
+            explain, "photo.JPG", f"--tls-ca={files}/ca", model="", address=server.address
+        )
         refused = call("--token-file=wrong")
         assert (refused.returncode, refused.stdout, refused.stderr.count("\n")) == (1, "", 1)
         assert metric(server, "gradserve_refusals_total", reason="unauthenticated") == 1
@@ -159,7 +227,9 @@ def test_a_full_disk_stops_the_run(server, tmp_path, monkeypatch):
     monkeypatch.setattr(os, "environ", os.environ.copy())
     monkeypatch.setattr(folders, "write_new", full)
     monkeypatch.setattr(
-        sys, "argv", ["gradserve", "explain", "x.npy", "--address", server.address, "--model", "series"]
+        sys,
+        "argv",
+        ["gradserve", "explain", "x.npy", "--address", server.address, "--model", "series"],
     )
     with pytest.raises(SystemExit, match="Cannot write to 'explanations': No space left on device"):
         main()

@@ -34,7 +34,12 @@ INDICES = {
     "both": [("", "{0}"), ("t", "{1:.3f}")],
     "date": [("when", "2024-03-01T10:00:{0:02}")],
 }
-TITLES = [[], ["Recording 7 of patient 12", ""], ["# made by a logger"], ["Device: A1", "Rate: 500 Hz"]]
+TITLES = [
+    [],
+    ["Recording 7 of patient 12", ""],
+    ["# made by a logger"],
+    ["Device: A1", "Rate: 500 Hz"],
+]
 
 
 @settings(max_examples=400)
@@ -56,12 +61,25 @@ TITLES = [[], ["Recording 7 of patient 12", ""], ["# made by a logger"], ["Devic
     mark=st.sampled_from(["", "\ufeff"]),
 )
 def test_any_way_of_saving_gives_the_same_series(
-    read, seed, steps, channels, fixed, channels_first, separator, number, comma, header, index, title, **layout
+    read,
+    seed,
+    steps,
+    channels,
+    fixed,
+    channels_first,
+    separator,
+    number,
+    comma,
+    header,
+    index,
+    title,
+    **layout,
 ):
     values = np.random.default_rng(seed).integers(-9000, 9000, (steps, channels)) / 1000
     values[2] = -0.125  # With none below 1, commas could mark thousands.
     rows = [
-        [form.format(step, step / 250) for _, form in INDICES[index]] + [number.format(value) for value in row]
+        [form.format(step, step / 250) for _, form in INDICES[index]]
+        + [number.format(value) for value in row]
         for step, row in enumerate(values)
     ]
     if comma and ("," not in separator or '"' in number):
@@ -77,7 +95,9 @@ def test_any_way_of_saving_gives_the_same_series(
     shape = (steps if fixed else None, channels)
     wanted = takes(*shape[::-1], axes=(1,)) if channels_first else takes(*shape)
     got = read(layout["mark"] + layout["ending"].join(title + lines), wanted)
-    np.testing.assert_array_equal(got.sample.T if channels_first else got.sample, values.astype(np.float32))
+    np.testing.assert_array_equal(
+        got.sample.T if channels_first else got.sample, values.astype(np.float32)
+    )
     if header:
         assert got.channels == tuple(names)
 
@@ -92,9 +112,13 @@ def test_any_way_of_saving_gives_the_same_series(
 )
 @settings(max_examples=200)
 def test_a_missing_value_is_named_wherever_it_is(read, row, column, hole, separator, above, steps):
-    rows = [[f"{value:.2f}" for value in step] for step in np.random.default_rng(0).normal(size=(12, 3))]
+    rows = [
+        [f"{value:.2f}" for value in step] for step in np.random.default_rng(0).normal(size=(12, 3))
+    ]
     rows[row][column] = hole
-    with pytest.raises(InvalidArgument, match=rf"^Row {len(above) + row + 1}, column {column + 1}\b"):
+    with pytest.raises(
+        InvalidArgument, match=rf"^Row {len(above) + row + 1}, column {column + 1}\b"
+    ):
         read("\n".join(map(separator.join, above + rows)), takes(steps, 3))
 
 
@@ -128,8 +152,13 @@ BODY = "1.5,-2\n0.25,4\n3,0.5\n-1,2\n2,7\n"
         "sep=,\n" + BODY.replace("-", "\N{MINUS SIGN}"),
         "a,b,note\n" + BODY.replace("\n", ",fine\n"),
         "".join(f",{line}\n" for line in BODY.split()),
-        "".join(f"2024-03-01 10:00:0{n} {line.replace(',', ' ')}\n" for n, line in enumerate(BODY.split())),
-        "".join(f"{n} Mar 2024,{line}\n" for n, line in enumerate(BODY.split(), 1)).replace(",", "\t"),
+        "".join(
+            f"2024-03-01 10:00:0{n} {line.replace(',', ' ')}\n"
+            for n, line in enumerate(BODY.split())
+        ),
+        "".join(f"{n} Mar 2024,{line}\n" for n, line in enumerate(BODY.split(), 1)).replace(
+            ",", "\t"
+        ),
         "1.5,0.25,3,-1,2\n-2,4,0.5,2,7",
         "time,0,1,2,3,4\nleft,1.5,0.25,3,-1,2\nright,-2,4,0.5,2,7",
         b"Temp \xb0C,b\n" + BODY.encode(),
@@ -144,14 +173,38 @@ def test_other_shapes_of_table(read, text, steps):
 @pytest.mark.parametrize(
     ("text", "shape", "message"),
     [
-        ("0,5\n1,25\n2,75", (3, 1), "Row 1, column 1: '0,5' could be one number, or an index and a value"),
-        ("12\t1,234\n7\t2,500", (2, 2), "Row 1, column 2 holds '1,234', whose comma could mark decimals or thousands"),
-        ("1,5;2\n3;1.250\n0,5;1", (3, 2), "Row 2, column 2 holds '1.250', but the decimal mark is otherwise ','"),
-        ("0,1\n5,3\n2,8", (None, 2), "Row 1, column 1 starts a row that could be the columns' numbers"),
+        (
+            "0,5\n1,25\n2,75",
+            (3, 1),
+            "Row 1, column 1: '0,5' could be one number, or an index and a value",
+        ),
+        (
+            "12\t1,234\n7\t2,500",
+            (2, 2),
+            "Row 1, column 2 holds '1,234', whose comma could mark decimals or thousands",
+        ),
+        (
+            "1,5;2\n3;1.250\n0,5;1",
+            (3, 2),
+            "Row 2, column 2 holds '1.250', but the decimal mark is otherwise ','",
+        ),
+        (
+            "0,1\n5,3\n2,8",
+            (None, 2),
+            "Row 1, column 1 starts a row that could be the columns' numbers",
+        ),
         ("3,1,2\n1,4,5\n2,0,0", (3, 2), "Row 2, column 1 does not rise"),
-        ("time,a\n0,5.5\n1,3.5\n2,8.5", (3, 2), r"Row 2, column 1 \('time'\) starts a time or an index"),
+        (
+            "time,a\n0,5.5\n1,3.5\n2,8.5",
+            (3, 2),
+            r"Row 2, column 1 \('time'\) starts a time or an index",
+        ),
         ("2024-03-02,1.5\n2024-03-01,2.5", (2, 1), "Row 1, column 1 is later than the last row"),
-        ("1.5,2,9\n" + BODY, (None, 2), "Row 1, column 3 holds '9', but other rows end at column 2"),
+        (
+            "1.5,2,9\n" + BODY,
+            (None, 2),
+            "Row 1, column 3 holds '9', but other rows end at column 2",
+        ),
         ("1.5\n" + BODY, (None, 2), "Row 1, column 2 is empty"),
         ('a\n1.5\n""\n2.5\n3.5\n1.0', (None, 1), "Row 3, column 1"),
         ("NaN,NaN\n" + BODY, (None, 2), "Row 1, column 1 holds 'NaN'"),
@@ -229,12 +282,19 @@ def test_the_model_decides_what_is_a_batch(tmp_path, saved, wanted, indices, sha
 def test_an_npz_feeds_several_inputs_by_name(tmp_path):
     inputs, path = [takes(4, 2, name="series"), takes(3, axes=(), name="age")], tmp_path / "a.npz"
     np.savez(path, age=np.arange(6).reshape(2, 3), labels=[1, 2], series=np.ones((2, 4, 2)))
-    assert [item.sample["age"].tolist() for item in read_samples(path, inputs)] == [[0, 1, 2], [3, 4, 5]]
+    assert [item.sample["age"].tolist() for item in read_samples(path, inputs)] == [
+        [0, 1, 2],
+        [3, 4, 5],
+    ]
     np.savez(path, age=np.arange(3), series=np.ones((2, 4, 2)))
-    with pytest.raises(InvalidArgument, match="'series' holds a batch of 2, 'age' holds one sample"):
+    with pytest.raises(
+        InvalidArgument, match="'series' holds a batch of 2, 'age' holds one sample"
+    ):
         list(read_samples(path, inputs))
     np.savez(path, np.ones(3), series=np.ones((4, 2)))
-    with pytest.raises(InvalidArgument, match=r"'arr_0', but should be a \.npz file with 'series', 'age'"):
+    with pytest.raises(
+        InvalidArgument, match=r"'arr_0', but should be a \.npz file with 'series', 'age'"
+    ):
         list(read_samples(path, inputs))
 
 

@@ -39,7 +39,11 @@ def place(networks, tmp_path_factory):
     SERIES.astype("<f4").tofile(place / "ecg.f32")
     Image.fromarray(PHOTO).save(place / "photo.png")
     for folder in ("protos", "examples"):
-        shutil.copytree(ROOT / folder, place / folder, ignore=shutil.ignore_patterns("node_modules", "generated"))
+        shutil.copytree(
+            ROOT / folder,
+            place / folder,
+            ignore=shutil.ignore_patterns("node_modules", "generated"),
+        )
     return place
 
 
@@ -51,7 +55,9 @@ def examples(place):
     with serving(place, settings) as server:
 
         def find(page, word):
-            blocks = re.findall(r"^```\w+\n(.*?)^```", (ROOT / "docs" / page).read_text(), re.MULTILINE | re.DOTALL)
+            blocks = re.findall(
+                r"^```\w+\n(.*?)^```", (ROOT / "docs" / page).read_text(), re.MULTILINE | re.DOTALL
+            )
             chosen = [block for block in blocks if word in block]
             assert chosen
             return "\n".join(chosen).replace("127.0.0.1:50051", server.address)
@@ -72,7 +78,9 @@ def lowest(place):
 
 def run(*command, cwd=None):
     inherited = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-    done = subprocess.run(command, cwd=cwd, env=inherited, capture_output=True, text=True, timeout=400)
+    done = subprocess.run(
+        command, cwd=cwd, env=inherited, capture_output=True, text=True, timeout=400
+    )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
@@ -85,8 +93,13 @@ def assert_right(network, sample, target, score, heatmap):
 
 def test_grpcurl(examples, place, networks):
     run("bash", "-euc", examples("protocol.md", "grpcurl"), cwd=place)
-    assert [model["name"] for model in json.loads((place / "models.json").read_text())["models"]] == ["ecg", "photos"]
-    for file, name, sample in (("ecg.json", "ecg", SERIES), ("photo.json", "photos", np.float32(PHOTO / 255))):
+    assert [
+        model["name"] for model in json.loads((place / "models.json").read_text())["models"]
+    ] == ["ecg", "photos"]
+    for file, name, sample in (
+        ("ecg.json", "ecg", SERIES),
+        ("photo.json", "photos", np.float32(PHOTO / 255)),
+    ):
         (found,) = json.loads((place / file).read_text())["explanations"][0]["maps"]
         values = np.frombuffer(base64.b64decode(found["heatmap"]["data"]), "<f4")
         heatmap = values.reshape([int(size) for size in found["heatmap"]["shape"]])
@@ -97,7 +110,9 @@ def test_grpcurl(examples, place, networks):
 def test_node(examples, place, networks):
     run("bash", "-euc", examples("protocol.md", "npm"), cwd=place)
     lines = map(json.loads, (place / "maps.jsonl").read_text().splitlines())
-    for found, name, sample in zip(lines, ("ecg", "photos"), (SERIES, np.float32(PHOTO / 255)), strict=True):
+    for found, name, sample in zip(
+        lines, ("ecg", "photos"), (SERIES, np.float32(PHOTO / 255)), strict=True
+    ):
         heatmap = np.reshape(found["heatmap"], found["shape"])
         assert_right(networks[name], sample, found["target"], found["score"], heatmap)
 
@@ -110,7 +125,13 @@ np.savez("last.npz", sample=batch[-1], target=result.target, score=result.score,
 """
     printed = run(lowest, "-c", examples("client.md", "Client(") + ending, cwd=place).splitlines()
     with np.load(place / "last.npz") as last:
-        assert_right(networks["ecg"], np.float32(last["sample"]), int(last["target"]), last["score"], last["heatmap"])
+        assert_right(
+            networks["ecg"],
+            np.float32(last["sample"]),
+            int(last["target"]),
+            last["score"],
+            last["heatmap"],
+        )
     batch = np.random.default_rng(0).standard_normal((8, 1000, 12))
     assert printed[1:9] == printed[-8:] == list(map(str, np.argmax(networks["ecg"](batch), axis=1)))
 
@@ -118,7 +139,16 @@ np.savez("last.npz", sample=batch[-1], target=result.target, score=result.score,
 def test_faults_on_the_lowest_versions(place, lowest):
     """The client reads gRPC's wording of failures, which differs between its versions."""
     run(
-        lowest, "-m", "pip", "install", "--quiet", "--constraint", place / "pins.txt", "pytest", "hypothesis", "trustme"
+        lowest,
+        "-m",
+        "pip",
+        "install",
+        "--quiet",
+        "--constraint",
+        place / "pins.txt",
+        "pytest",
+        "hypothesis",
+        "trustme",
     )
     files = [f"tests/client/test_{name}.py" for name in ("faults", "requests")]
     run(lowest, "-m", "pytest", "--confcutdir=tests/client", *files, cwd=ROOT)

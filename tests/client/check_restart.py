@@ -20,7 +20,9 @@ def test_ten_thousand_results_in_order_and_none_twice(models, folder, tmp_path):
     stops = [signal.SIGTERM, signal.SIGKILL]
     samples = noise(10_000, 64, 3)
     expected = np.asarray(models["series"](samples))
-    assert np.abs(np.diff(expected, axis=0)).max(axis=1).min() > 1e-5, "Neighbours must be told apart."
+    assert np.abs(np.diff(expected, axis=0)).max(axis=1).min() > 1e-5, (
+        "Neighbours must be told apart."
+    )
     settings = {"models": {"m": {"source": str(folder / "series.keras"), "engine": "graph"}}}
     (tmp_path / "s.toml").write_text(tomli_w.dumps(settings))
     address = free_address()
@@ -39,7 +41,9 @@ def test_ten_thousand_results_in_order_and_none_twice(models, folder, tmp_path):
     with contextlib.ExitStack() as servers, ThreadPoolExecutor() as pool:
 
         def start():
-            return servers.enter_context(ChildServer("--config", str(tmp_path / "s.toml"), "--listen", address))
+            return servers.enter_context(
+                ChildServer("--config", str(tmp_path / "s.toml"), "--listen", address)
+            )
 
         server = start()
         streams = [pool.submit(consume, connect) for connect in (gradserve.Client, async_client)]

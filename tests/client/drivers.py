@@ -15,7 +15,9 @@ class Blocking:
         self._client, self._loop = client, loop
 
     def __getattr__(self, name):
-        return lambda *arguments, **keywords: self._run(getattr(self._client, name), *arguments, **keywords)
+        return lambda *arguments, **keywords: self._run(
+            getattr(self._client, name), *arguments, **keywords
+        )
 
     def explain_stream(self, *arguments, **keywords):
         results = self._run(self._client.explain_stream, *arguments, **keywords)

@@ -25,7 +25,12 @@ def test_it_imports_without_tensorflow():
 @pytest.mark.parametrize(
     "form",
     [SERIES.astype(dtype) for dtype in (">f4", "f8", "f2", ">i2", "i8")]
-    + [np.asfortranarray(SERIES), np.repeat(SERIES, 2, axis=0)[::2], SERIES.tolist(), {"series": SERIES}],
+    + [
+        np.asfortranarray(SERIES),
+        np.repeat(SERIES, 2, axis=0)[::2],
+        SERIES.tolist(),
+        {"series": SERIES},
+    ],
 )
 def test_any_form_of_array_gives_the_same_map(either, client, form):
     heatmap = either.explain("series", form).heatmap
@@ -35,7 +40,11 @@ def test_any_form_of_array_gives_the_same_map(either, client, form):
 
 def test_a_failed_sample_keeps_its_place_in_a_stream(either):
     results = list(either.explain_stream("series", [SERIES, "text", SERIES.T, SERIES]))
-    assert [type(result.error) for result in results] == [type(None), *[gradserve.InvalidArgument] * 2, type(None)]
+    assert [type(result.error) for result in results] == [
+        type(None),
+        *[gradserve.InvalidArgument] * 2,
+        type(None),
+    ]
     assert "str data" in str(results[1].error)
     with pytest.raises(gradserve.InvalidArgument, match="Transpose"):
         _ = results[2].heatmap
@@ -62,7 +71,9 @@ def test_an_endless_source_can_be_left(either):
 def test_every_call_agrees_with_eager_tensorflow(either, models):
     batch = noise(3, 64, 3)
     target = gradcam(models["series"], batch[0], "features", final="final").target
-    found = [gradcam(models["series"], one, "features", final="final", target=target) for one in batch]
+    found = [
+        gradcam(models["series"], one, "features", final="final", target=target) for one in batch
+    ]
     for results in (
         [either.explain("series", one, target=target) for one in batch],
         either.explain_batch("series", batch, target=target),
@@ -73,7 +84,9 @@ def test_every_call_agrees_with_eager_tensorflow(either, models):
             assert result.options.target == target
             assert_close(result.outputs, expected.outputs)
             np.testing.assert_allclose(
-                result.heatmap, over_input(expected.map, models["series"], "features", (64,)), atol=1e-4
+                result.heatmap,
+                over_input(expected.map, models["series"], "features", (64,)),
+                atol=1e-4,
             )
     assert any(one.map.any() for one in found)
     assert either.get_model("series") in either.list_models()
@@ -103,12 +116,18 @@ def test_a_source_may_reuse_its_buffer_and_a_notebook_still_gets_each_sample(eit
     assert either.explain("series", batch[0])._sample is None
     monkeypatch.setattr(builtins, "__IPYTHON__", True, raising=False)
     whole = either.explain_batch("series", batch)
-    for results in (whole, either.explain_stream("series", source()), [either.explain("series", one) for one in batch]):
+    for results in (
+        whole,
+        either.explain_stream("series", source()),
+        [either.explain("series", one) for one in batch],
+    ):
         for sample, result, expected in zip(batch, results, whole, strict=True):
             assert_close(result.outputs, expected.outputs)
             np.testing.assert_array_equal(result._sample, sample)
     for form in ({"series": batch[:1]}, {"series": [batch[0]]}, iter([{"series": batch[0]}])):
-        np.testing.assert_array_equal(either.explain_batch("series", form)[0]._sample["series"], batch[0], strict=True)
+        np.testing.assert_array_equal(
+            either.explain_batch("series", form)[0]._sample["series"], batch[0], strict=True
+        )
 
 
 def test_a_source_may_wait_for_the_previous_result(either):

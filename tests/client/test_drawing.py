@@ -22,7 +22,9 @@ from tests.support.networks import noise
 
 
 def map_of(heat, axes, **fields):
-    return dataclasses.replace(Map(heat, 1, "cat", 0.5, not heat.any(), "layer", "x", axes), **fields)
+    return dataclasses.replace(
+        Map(heat, 1, "cat", 0.5, not heat.any(), "layer", "x", axes), **fields
+    )
 
 
 def spot(shape, *place):
@@ -32,7 +34,9 @@ def spot(shape, *place):
 
 
 def body(*arguments, **keywords):
-    return np.asarray(Image.open(io.BytesIO(draw(*arguments, **keywords)))).astype(int)[CAPTION_HEIGHT:]
+    return np.asarray(Image.open(io.BytesIO(draw(*arguments, **keywords)))).astype(int)[
+        CAPTION_HEIGHT:
+    ]
 
 
 def centre(mask):
@@ -73,7 +77,11 @@ def test_a_16_bit_photo_looks_like_its_8_bit_twin():
 
 @pytest.mark.parametrize("shape", [(40,), (12, 20), (5, 12, 20)])
 def test_layout_range_and_scale_do_not_change_the_picture(shape):
-    heat, sample, rank = spot(shape, *(n // 3 for n in shape)), (noise(*shape, 1) * 20).round(), len(shape)
+    heat, sample, rank = (
+        spot(shape, *(n // 3 for n in shape)),
+        (noise(*shape, 1) * 20).round(),
+        len(shape),
+    )
     last, first = tuple(range(rank)), tuple(range(1, rank + 1))
     expected = body(map_of(heat, last), sample)
     assert warm(expected).any()
@@ -95,7 +103,9 @@ def test_layout_range_and_scale_do_not_change_the_picture(shape):
 def test_a_tensors_coarse_map_covers_its_box_and_a_resized_one_covers_it_all():
     sample, box = np.zeros((40, 40, 3)), Box(20, 0, 20, 20)
     for heat in (spot((5, 5), 2, 2), spot((40, 40), slice(9, 11), slice(29, 31))):
-        assert centre(warm(body(map_of(heat, (0, 1)), sample, box=box))) == pytest.approx((0.25, 0.75), abs=0.01)
+        assert centre(warm(body(map_of(heat, (0, 1)), sample, box=box))) == pytest.approx(
+            (0.25, 0.75), abs=0.01
+        )
 
 
 def test_one_step_in_a_million_shows_in_heat_and_trace():
@@ -125,7 +135,9 @@ def test_the_caption_shows_label_score_and_blankness():
     assert len({draw(dataclasses.replace(one, **change)) for change in changes}) == len(changes)
 
 
-@pytest.mark.parametrize("letters", ["αβγ", "猫犬鳥", "颤动电", "ねこカ", "고양이", "قطة", "חתל", "कखग", "ếệữ"])
+@pytest.mark.parametrize(
+    "letters", ["αβγ", "猫犬鳥", "颤动电", "ねこカ", "고양이", "قطة", "חתל", "कखग", "ếệữ"]
+)
 def test_each_letter_of_a_label_or_a_channel_has_its_own_shape(letters):
     system_font_for(letters)
     require_shaping()
@@ -149,7 +161,9 @@ def test_the_prediction_is_named_only_under_a_map_of_another_class():
 
 @settings(max_examples=80)
 @given(
-    sizes=st.lists(st.tuples(st.sampled_from([1, 2, 7, 23]), st.integers(1, 5)), min_size=1, max_size=4),
+    sizes=st.lists(
+        st.tuples(st.sampled_from([1, 2, 7, 23]), st.integers(1, 5)), min_size=1, max_size=4
+    ),
     channels=st.sampled_from([1, 2, 3, 5]),
     dtype=st.sampled_from(["bool", "uint8", "int64", "float16", ">f8"]),
     label=st.none() | st.text(max_size=300),
@@ -158,12 +172,16 @@ def test_the_prediction_is_named_only_under_a_map_of_another_class():
     format=st.sampled_from(["png", "jpeg"]),
     max_side=st.sampled_from([1, 50, 333, 700]),
 )
-def test_anything_fits_within_max_side(sizes, channels, dtype, label, count, placed, format, max_side):
+def test_anything_fits_within_max_side(
+    sizes, channels, dtype, label, count, placed, format, max_side
+):
     shape, own = zip(*sizes, strict=True)
     one = map_of(np.abs(noise(*own)), tuple(range(len(own))) * placed, label=label)
     sample = np.abs(noise(*shape, channels) * 9).astype(dtype)
     with np.errstate(all="raise", under="ignore"):
-        result = Result(request_id="", maps=(one,) * count, predicted=count % 2, predicted_label=label)
+        result = Result(
+            request_id="", maps=(one,) * count, predicted=count % 2, predicted_label=label
+        )
         file = draw(result, sample, format=format, max_side=max_side)
     picture = Image.open(io.BytesIO(file))
     assert picture.format == format.upper()
@@ -173,7 +191,9 @@ def test_anything_fits_within_max_side(sizes, channels, dtype, label, count, pla
 def test_threads_draw_what_one_thread_draws():
     def picture(seed):
         return draw(
-            map_of(np.abs(noise(30, seed=seed)), (0,), label=f"é{seed}"), noise(90, 300, seed=seed), max_side=400
+            map_of(np.abs(noise(30, seed=seed)), (0,), label=f"é{seed}"),
+            noise(90, 300, seed=seed),
+            max_side=400,
         )
 
     with ThreadPoolExecutor(4) as threads:

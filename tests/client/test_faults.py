@@ -63,7 +63,9 @@ class Scripted(rpc.ExplainServiceServicer):
 
     def Explain(self, request, context):
         self.metadata, self.seconds = dict(context.invocation_metadata()), context.time_remaining()
-        return self._answer(request, context) or context.abort(StatusCode.UNAVAILABLE, "Not loaded yet.")
+        return self._answer(request, context) or context.abort(
+            StatusCode.UNAVAILABLE, "Not loaded yet."
+        )
 
     def ExplainStream(self, messages, context):
         self.metadata = dict(context.invocation_metadata())
@@ -73,7 +75,9 @@ class Scripted(rpc.ExplainServiceServicer):
             elif response := self._answer(message.request, context):
                 yield pb.ExplainStreamResponse(response=response)
             else:
-                yield pb.ExplainStreamResponse(code=StatusCode.UNAVAILABLE.value[0], message="Not loaded yet.")
+                yield pb.ExplainStreamResponse(
+                    code=StatusCode.UNAVAILABLE.value[0], message="Not loaded yet."
+                )
 
     def _answer(self, request, context):
         self.seen.append(number := int.from_bytes(request.inputs[0].tensor.data[:8], "little"))
@@ -90,7 +94,9 @@ def scripted(fault=lambda _: None, address=None, credentials=None):
     rpc.add_ExplainServiceServicer_to_server(script, server)
     # Never a port that was used before: gRPC may remember, for all channels, that it refused a connection.
     script.address = address or free_address()
-    server.add_secure_port(script.address, credentials) if credentials else server.add_insecure_port(script.address)
+    server.add_secure_port(
+        script.address, credentials
+    ) if credentials else server.add_insecure_port(script.address)
     server.start()
     try:
         yield script
@@ -110,14 +116,21 @@ def numbers(results):
 @pytest.fixture(autouse=True, scope="module")
 def short_pauses():
     with pytest.MonkeyPatch.context() as patch:
-        for name, seconds in (("_FIRST_PAUSE", 0.002), ("_LONGEST_PAUSE", 0.05), ("_UNREACHABLE_SECONDS", 0.2)):
+        for name, seconds in (
+            ("_FIRST_PAUSE", 0.002),
+            ("_LONGEST_PAUSE", 0.05),
+            ("_UNREACHABLE_SECONDS", 0.2),
+        ):
             patch.setattr(retries, name, seconds)
         yield
 
 
 def test_a_call_is_retried_only_where_that_can_help(connect):
     refusal = (StatusCode.RESOURCE_EXHAUSTED, "Too large.")
-    with scripted(in_turn([LOADING, DRAIN, CANCEL, None, refusal])) as server, connect(server.address) as client:
+    with (
+        scripted(in_turn([LOADING, DRAIN, CANCEL, None, refusal])) as server,
+        connect(server.address) as client,
+    ):
         assert client.explain("m", 7).predicted == 7
         assert 200 < server.seconds < 310
         with pytest.raises(gradserve.ResourceExhausted):
@@ -127,7 +140,10 @@ def test_a_call_is_retried_only_where_that_can_help(connect):
 
 @pytest.mark.parametrize(
     ("fault", "timeout", "error", "message"),
-    [(LOADING, 60.3, gradserve.Unavailable, "127.0.0.1.*Not loaded"), (SILENCE, 0.3, gradserve.DeadlineExceeded, None)],
+    [
+        (LOADING, 60.3, gradserve.Unavailable, "127.0.0.1.*Not loaded"),
+        (SILENCE, 0.3, gradserve.DeadlineExceeded, None),
+    ],
 )
 def test_the_clients_timeout_ends_every_wait(connect, fault, timeout, error, message, monkeypatch):
     # No try begins with less than the first pause left. So the last has a minute to be refused in, on any machine.
@@ -142,7 +158,11 @@ def test_the_clients_timeout_ends_every_wait(connect, fault, timeout, error, mes
 
 
 def test_a_streams_own_timeout_covers_all_of_it(connect):
-    with scripted() as server, connect(server.address) as client, pytest.raises(gradserve.DeadlineExceeded):
+    with (
+        scripted() as server,
+        connect(server.address) as client,
+        pytest.raises(gradserve.DeadlineExceeded),
+    ):
         list(client.explain_stream("m", itertools.count(), timeout=0.2))
 
 
@@ -174,7 +194,9 @@ def test_neither_a_slow_source_nor_a_slow_caller_is_the_servers_silence(connect,
 def test_an_address_where_nothing_listens_is_named(connect):
     with connect(address := free_address(), timeout=None) as client:
         for call in (client.list_models, lambda: list(client.explain_stream("m", [0]))):
-            with pytest.raises(gradserve.Unavailable, match=f"Cannot reach a gradserve server at {address}"):
+            with pytest.raises(
+                gradserve.Unavailable, match=f"Cannot reach a gradserve server at {address}"
+            ):
                 call()
 
 
@@ -253,13 +275,19 @@ def test_closing_the_client_ends_its_stream_and_threads(connect):
         with pytest.raises(gradserve.Error, match="closed"):
             next(results)
         assert server.seen in ([0], [0, 1]), "The stream went on after the client was closed."
-    not_ours = re.compile("ThreadPoolExecutor|_poll_wrapper")  # The server's workers, and grpc.aio's one poller.
-    wait_until(lambda: all(not_ours.search(one.name) for one in set(threading.enumerate()) - before), 20)
+    not_ours = re.compile(
+        "ThreadPoolExecutor|_poll_wrapper"
+    )  # The server's workers, and grpc.aio's one poller.
+    wait_until(
+        lambda: all(not_ours.search(one.name) for one in set(threading.enumerate()) - before), 20
+    )
 
 
 def test_tls_and_a_token(connect):
     own = (authority := trustme.CA()).issue_cert("127.0.0.1")
-    identity = grpc.ssl_server_credentials([(own.private_key_pem.bytes(), own.cert_chain_pems[0].bytes())])
+    identity = grpc.ssl_server_credentials(
+        [(own.private_key_pem.bytes(), own.cert_chain_pems[0].bytes())]
+    )
     trust = grpc.ssl_channel_credentials(authority.cert_pem.bytes())
     with (
         scripted(credentials=identity) as server,
@@ -274,5 +302,9 @@ def test_tls_and_a_token(connect):
 
 
 def test_calls_are_spread_over_a_names_addresses(connect):
-    with scripted() as one, scripted() as other, connect(f"ipv4:{one.address},{other.address}") as client:
+    with (
+        scripted() as one,
+        scripted() as other,
+        connect(f"ipv4:{one.address},{other.address}") as client,
+    ):
         wait_until(lambda: client.explain("m", 0) and one.seen and other.seen, 20)

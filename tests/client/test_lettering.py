@@ -57,7 +57,11 @@ def place_of(word, line):
     """The first column at which a line shows a word as it looks alone."""
     wanted, pixels = ink(written(word)), written(line)
     width = wanted.shape[1]
-    places = [x for x in range(pixels.shape[1] - width) if np.array_equal(pixels[:, x : x + width], wanted)]
+    places = [
+        x
+        for x in range(pixels.shape[1] - width)
+        if np.array_equal(pixels[:, x : x + width], wanted)
+    ]
     assert places, f"{line!r} does not show {word!r}"
     return places[0]
 
@@ -70,7 +74,9 @@ def test_latin_needs_no_fonts(hidden, hide_system_fonts, monkeypatch, tmp_path):
         (tmp_path / "fonts.conf").write_text("<fontconfig/>")
         monkeypatch.setenv("FONTCONFIG_FILE", str(tmp_path / "fonts.conf"))
     line = "tabby · class 281…"
-    np.testing.assert_array_equal(written(line), written_by_pillow(line, ImageFont.load_default(SIZE)))
+    np.testing.assert_array_equal(
+        written(line), written_by_pillow(line, ImageFont.load_default(SIZE))
+    )
     letters = [chr(code) for code in range(0xC0, 0x100)]
     assert count_shapes([*letters, "e", " ", IN_NO_FONT]) == len(letters) + 3
     assert count_shapes(["é", "e\N{COMBINING ACUTE ACCENT}"]) == 1
@@ -87,11 +93,15 @@ def test_what_no_font_has_is_a_box_and_no_letter(hide_system_fonts):
 def test_a_named_font_comes_before_the_systems(monkeypatch):
     path = system_font_for("猫cat")
     monkeypatch.setenv("GRADSERVE_FONT", path)
-    np.testing.assert_array_equal(written("cat 猫"), written_by_pillow("cat 猫", ImageFont.truetype(path, SIZE)))
+    np.testing.assert_array_equal(
+        written("cat 猫"), written_by_pillow("cat 猫", ImageFont.truetype(path, SIZE))
+    )
 
 
 def test_named_fonts_stand_in_for_each_other_without_fontconfig(monkeypatch, hide_system_fonts):
-    monkeypatch.setenv("GRADSERVE_FONT", os.pathsep.join([system_font_for("कख"), system_font_for("猫犬")]))
+    monkeypatch.setenv(
+        "GRADSERVE_FONT", os.pathsep.join([system_font_for("कख"), system_font_for("猫犬")])
+    )
     hide_system_fonts()
     assert count_shapes([*"कख猫犬", IN_NO_FONT]) == 5
 
@@ -133,7 +143,9 @@ def test_right_to_left_words_in_different_fonts_run_from_the_right(monkeypatch):
             self.has = characters.__contains__
 
     require_shaping()
-    monkeypatch.setattr(fonts, "_named_fonts", lambda: [FontOf("ab 12"), FontOf("חתול"), FontOf("قطة")])
+    monkeypatch.setattr(
+        fonts, "_named_fonts", lambda: [FontOf("ab 12"), FontOf("חתול"), FontOf("قطة")]
+    )
     words = [run.text.strip() for run in runs.split("a חתול 12 قطة b")]
     assert [word for word in words if word] == ["a", "قطة", "12", "חתול", "b"]
 

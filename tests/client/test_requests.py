@@ -12,13 +12,25 @@ import gradserve
 from gradserve import requests, wire
 from gradserve.v1 import explain_pb2 as pb
 
-DTYPES = arrays.boolean_dtypes() | arrays.integer_dtypes() | arrays.unsigned_integer_dtypes() | arrays.floating_dtypes()
+DTYPES = (
+    arrays.boolean_dtypes()
+    | arrays.integer_dtypes()
+    | arrays.unsigned_integer_dtypes()
+    | arrays.floating_dtypes()
+)
 TENSORS = arrays.arrays(DTYPES, arrays.array_shapes(min_dims=0, min_side=0, max_side=20))
 # Around the lengths at which a varint grows.
 IMAGES = st.builds(
-    lambda edge, less: b"x" * max(edge - less, 0), st.sampled_from([0, 2**7, 2**14, 2**21]), st.integers(0, 12)
+    lambda edge, less: b"x" * max(edge - less, 0),
+    st.sampled_from([0, 2**7, 2**14, 2**21]),
+    st.integers(0, 12),
 )
-CONTENTS = IMAGES | TENSORS | TENSORS.map(np.transpose) | TENSORS.filter(np.ndim).map(lambda array: array[::-2])
+CONTENTS = (
+    IMAGES
+    | TENSORS
+    | TENSORS.map(np.transpose)
+    | TENSORS.filter(np.ndim).map(lambda array: array[::-2])
+)
 OPTIONS = st.fixed_dictionaries(
     {},
     optional={
@@ -31,9 +43,13 @@ OPTIONS = st.fixed_dictionaries(
 
 
 @settings(max_examples=100)
-@given(st.text(), st.integers(0, 2**40), OPTIONS, st.lists(st.tuples(st.text(), CONTENTS), max_size=3))
+@given(
+    st.text(), st.integers(0, 2**40), OPTIONS, st.lists(st.tuples(st.text(), CONTENTS), max_size=3)
+)
 def test_they_parse_to_the_same_message(model, version, options, entries):
-    expected = pb.ExplainRequest(model=model, version=version, sample_count=3, accept_large_reply=True)
+    expected = pb.ExplainRequest(
+        model=model, version=version, sample_count=3, accept_large_reply=True
+    )
     if options:
         wire.write_options(gradserve.Options(**options), expected.options)
     for name, content in entries:
@@ -43,7 +59,12 @@ def test_they_parse_to_the_same_message(model, version, options, entries):
             wire.write_tensor(content, expected.inputs.add(name=name).tensor)
     header = requests.header(model, version, 3, options)
     assert pb.ExplainRequest.FromString(requests.serialise(header, entries)) == expected
-    assert pb.ExplainStreamRequest.FromString(requests.serialise(header, entries, streamed=True)).request == expected
+    assert (
+        pb.ExplainStreamRequest.FromString(
+            requests.serialise(header, entries, streamed=True)
+        ).request
+        == expected
+    )
 
 
 def test_equal_options_of_different_types_are_not_confused():

@@ -18,5 +18,10 @@ def test_alerts_fire_on_trouble_and_not_on_near_misses():
 def test_every_alert_has_a_case_in_which_it_fires():
     [group] = yaml.safe_load((FOLDER / "alerts.yaml").read_text())["groups"]
     cases = yaml.safe_load((FOLDER / "alerts.test.yaml").read_text())["tests"]
-    fired = {check["alertname"] for case in cases for check in case["alert_rule_test"] if check.get("exp_alerts")}
+    fired = {
+        check["alertname"]
+        for case in cases
+        for check in case["alert_rule_test"]
+        if check.get("exp_alerts")
+    }
     assert fired == {rule["alert"] for rule in group["rules"]}

@@ -13,8 +13,20 @@ from tests.deploy.programs import DEPLOY, image_command, run
 @pytest.fixture(scope="module")
 def services(tmp_path_factory):
     folder = tmp_path_factory.mktemp("compose")
-    variables = {"GRADSERVE_MODELS": str(folder), "GRADSERVE_TOKENS": str(folder / "tokens"), "GRAFANA_PASSWORD": "x"}
-    config = run("docker-compose", "--file", DEPLOY / "compose.yaml", "config", "--format", "json", **variables)
+    variables = {
+        "GRADSERVE_MODELS": str(folder),
+        "GRADSERVE_TOKENS": str(folder / "tokens"),
+        "GRAFANA_PASSWORD": "x",
+    }
+    config = run(
+        "docker-compose",
+        "--file",
+        DEPLOY / "compose.yaml",
+        "config",
+        "--format",
+        "json",
+        **variables,
+    )
     return json.loads(config)["services"]
 
 
@@ -29,7 +41,9 @@ def option(name):
 
 
 def test_ports_are_published_on_loopback_only(services):
-    assert {port.get("host_ip") for service in services.values() for port in service["ports"]} == {"127.0.0.1"}
+    assert {port.get("host_ip") for service in services.values() for port in service["ports"]} == {
+        "127.0.0.1"
+    }
 
 
 def test_the_server_gets_its_models_its_tokens_and_time_to_drain(services):
@@ -41,15 +55,23 @@ def test_the_server_gets_its_models_its_tokens_and_time_to_drain(services):
 
 def test_prometheus_finds_its_settings_and_the_server(services):
     options = dict(argument.split("=") for argument in services["prometheus"]["command"])
-    [job] = yaml.safe_load(on_host(services["prometheus"], options["--config.file"]).read_text())["scrape_configs"]
-    assert job["static_configs"] == [{"targets": [option("--metrics-listen").replace("0.0.0.0", "gradserve")]}]
+    [job] = yaml.safe_load(on_host(services["prometheus"], options["--config.file"]).read_text())[
+        "scrape_configs"
+    ]
+    assert job["static_configs"] == [
+        {"targets": [option("--metrics-listen").replace("0.0.0.0", "gradserve")]}
+    ]
 
 
 def test_grafana_finds_prometheus_and_the_dashboard(services):
     grafana = services["grafana"]
     provisioning = on_host(grafana, "/etc/grafana/provisioning")
-    [source] = yaml.safe_load((provisioning / "datasources/prometheus.yaml").read_text())["datasources"]
+    [source] = yaml.safe_load((provisioning / "datasources/prometheus.yaml").read_text())[
+        "datasources"
+    ]
     assert source["url"] == f"http://prometheus:{services['prometheus']['ports'][0]['target']}"
-    [provider] = yaml.safe_load((provisioning / "dashboards/gradserve.yaml").read_text())["providers"]
+    [provider] = yaml.safe_load((provisioning / "dashboards/gradserve.yaml").read_text())[
+        "providers"
+    ]
     home = on_host(grafana, grafana["environment"]["GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH"])
     assert list(on_host(grafana, provider["options"]["path"]).iterdir()) == [home]

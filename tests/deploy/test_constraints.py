@@ -20,4 +20,6 @@ def test_every_requirement_is_pinned_within_its_range():
     for requirement in map(Requirement, wanted):
         name = canonicalize_name(requirement.name)
         assert name in versions, f"{name} is not pinned. Run `make constraints`."
-        assert versions[name] in requirement.specifier, f"{name} is pinned out of range. Run `make constraints`."
+        assert versions[name] in requirement.specifier, (
+            f"{name} is pinned out of range. Run `make constraints`."
+        )

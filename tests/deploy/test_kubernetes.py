@@ -8,11 +8,20 @@ from cloudcoil.models.prometheus_operator.v1 import ServiceMonitor
 from gradserve_server.settings import Limits
 from tests.deploy.programs import DEPLOY, image_command, run
 
-KINDS = {"Deployment", "Service", "HorizontalPodAutoscaler", "PodDisruptionBudget", "ServiceMonitor"}
+KINDS = {
+    "Deployment",
+    "Service",
+    "HorizontalPodAutoscaler",
+    "PodDisruptionBudget",
+    "ServiceMonitor",
+}
 
 
 def build(folder):
-    return {one["kind"]: one for one in yaml.safe_load_all(run("kustomize", "build", DEPLOY / "kubernetes" / folder))}
+    return {
+        one["kind"]: one
+        for one in yaml.safe_load_all(run("kustomize", "build", DEPLOY / "kubernetes" / folder))
+    }
 
 
 def pod_and_container(objects):
@@ -46,12 +55,17 @@ def test_everything_selects_the_pods(objects):
     labels = deployment["spec"]["template"]["metadata"]["labels"]
     assert objects["Service"]["spec"]["selector"] == labels
     assert objects["PodDisruptionBudget"]["spec"]["selector"]["matchLabels"] == labels
-    assert objects["HorizontalPodAutoscaler"]["spec"]["scaleTargetRef"]["name"] == deployment["metadata"]["name"]
+    assert (
+        objects["HorizontalPodAutoscaler"]["spec"]["scaleTargetRef"]["name"]
+        == deployment["metadata"]["name"]
+    )
 
 
 def test_the_pod_runs_the_images_own_command_and_gives_it_what_it_names(objects):
     _, container = pod_and_container(objects)
-    assert [word for argument in container["args"] for word in argument.split("=")] == image_command()
+    assert [
+        word for argument in container["args"] for word in argument.split("=")
+    ] == image_command()
     options = dict(argument.split("=") for argument in container["args"][1:])
     ports = {port["name"]: f"0.0.0.0:{port['containerPort']}" for port in container["ports"]}
     assert ports == {"grpc": options["--listen"], "metrics": options["--metrics-listen"]}

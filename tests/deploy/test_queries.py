@@ -22,13 +22,17 @@ from tests.support.waiting import free_address, wait_until
 
 DASHBOARD = json.loads((DEPLOY / "grafana/dashboards/gradserve.json").read_text())
 PANELS = {
-    f"{panel['title']} {target['refId']}": target["expr"].replace("$model", "tiny").replace("$__rate_interval", "1m")
+    f"{panel['title']} {target['refId']}": target["expr"]
+    .replace("$model", "tiny")
+    .replace("$__rate_interval", "1m")
     for panel in DASHBOARD["panels"]
     for target in panel["targets"]
 }
 RULES = DEPLOY / "prometheus/alerts.yaml"
 ALERTS = {
-    rule["alert"]: rule["expr"] for group in yaml.safe_load(RULES.read_text())["groups"] for rule in group["rules"]
+    rule["alert"]: rule["expr"]
+    for group in yaml.safe_load(RULES.read_text())["groups"]
+    for rule in group["rules"]
 }
 SELECTOR = re.compile(r"\b(?:up\b|gradserve_\w+|process_\w+)(?:\{[^}]*\})?")
 THRESHOLD = re.compile(r"(?:[<>]=?|==) [\d.]+")
@@ -47,7 +51,10 @@ class Prometheus:
 
     def values(self, query, moment=None):
         """An invalid query raises HTTPError."""
-        return [float(one["value"][1]) for one in self.get("query", query=query, time=moment or self.scraped)["result"]]
+        return [
+            float(one["value"][1])
+            for one in self.get("query", query=query, time=moment or self.scraped)["result"]
+        ]
 
     def wait_for(self, query, meanwhile=lambda: None):
         """Returns the first value that it finds."""
@@ -69,7 +76,12 @@ def scraping(program, folder):
     settings["rule_files"] = [str(DEPLOY / "prometheus" / name) for name in settings["rule_files"]]
     settings["scrape_configs"][0]["static_configs"] = [{"targets": [target]}]
     (folder / "prometheus.yaml").write_text(yaml.safe_dump(settings))
-    command = [program, "--config.file=prometheus.yaml", "--storage.tsdb.path=data", f"--web.listen-address={address}"]
+    command = [
+        program,
+        "--config.file=prometheus.yaml",
+        "--storage.tsdb.path=data",
+        f"--web.listen-address={address}",
+    ]
     with subprocess.Popen(command, cwd=folder) as process:
         try:
             yield Prometheus(address, target)
@@ -80,7 +92,10 @@ def scraping(program, folder):
 def send_traffic(client):
     """Half of the maps are blank: the model has no bias, so zeros activate nothing."""
     sample = noise(64, 1)
-    assert [client.explain("tiny", one).blank for one in (sample, np.zeros_like(sample))] == [False, True]
+    assert [client.explain("tiny", one).blank for one in (sample, np.zeros_like(sample))] == [
+        False,
+        True,
+    ]
     with pytest.raises(gradserve.InvalidArgument):
         client.explain("tiny", sample[:9])
 
@@ -95,8 +110,12 @@ def prometheus(tmp_path_factory):
     series_model(1, use_bias=False).save(model / "1/model.keras")
     (model / "2/model.keras").write_text("half copied")
     with (
-        scraping(program, folder) as prometheus,  # First, since it waits 5 s before its first scrape.
-        ChildServer("--repository", str(model.parent), "--metrics-listen", prometheus.target) as server,
+        scraping(
+            program, folder
+        ) as prometheus,  # First, since it waits 5 s before its first scrape.
+        ChildServer(
+            "--repository", str(model.parent), "--metrics-listen", prometheus.target
+        ) as server,
         gradserve.Client(server.address) as client,
     ):
         # A rate needs the counters to move between scrapes.
@@ -132,7 +151,9 @@ def test_each_selector_finds_series(prometheus, name):
 
 
 def test_the_model_menu_lists_the_model(prometheus):
-    [menu] = [variable for variable in DASHBOARD["templating"]["list"] if variable["name"] == "model"]
+    [menu] = [
+        variable for variable in DASHBOARD["templating"]["list"] if variable["name"] == "model"
+    ]
     selector, label = re.fullmatch(r"label_values\((.+), (\w+)\)", menu["query"]).groups()
     assert prometheus.get(f"label/{label}/values", **{"match[]": selector}) == ["tiny"]
 

@@ -26,13 +26,19 @@ PHOTO, SERIES = np.random.default_rng(0).integers(0, 256, (20, 28, 3), np.uint8)
 
 
 def blocks(page, language):
-    found = re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.MULTILINE | re.DOTALL)
+    found = re.findall(
+        rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.MULTILINE | re.DOTALL
+    )
     assert found
     return found
 
 
 def commands(page, *names):
-    lines = [shlex.split(line, comments=True) for block in blocks(page, "sh") for line in block.splitlines()]
+    lines = [
+        shlex.split(line, comments=True)
+        for block in blocks(page, "sh")
+        for line in block.splitlines()
+    ]
     found = [words[1:] for words in lines if words[:1] == ["gradserve"] and words[1] in names]
     assert found
     return found
@@ -43,7 +49,9 @@ def run(*arguments):
         status, printed = run_here(*arguments)
         assert not status, printed
         return printed
-    done = subprocess.run([sys.executable, "-m", "gradserve_server", *arguments], capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-m", "gradserve_server", *arguments], capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
@@ -70,7 +78,12 @@ def address(networks, tmp_path_factory):
 
 
 def expected_map(network, sample):
-    return over_input(gradcam(network, sample, "features", final="final").map, network, "features", sample.shape[:-1])
+    return over_input(
+        gradcam(network, sample, "features", final="final").map,
+        network,
+        "features",
+        sample.shape[:-1],
+    )
 
 
 def test_the_quickstart_goes_from_files_to_pictures(address, networks):
@@ -80,7 +93,16 @@ def test_the_quickstart_goes_from_files_to_pictures(address, networks):
     (series,), (photo,) = (list(Path("maps").glob(f"{stem}*.npy")) for stem in ("ecg", "photo"))
     assert_close(np.load(series), expected_map(networks["ecg"], SERIES))
     assert_close(np.load(photo), expected_map(networks["pets"], np.float32(PHOTO / 255)))
-    assert len([Image.open(path).load() for path in Path("maps").iterdir() if path.suffix in (".png", ".jpg")]) == 2
+    assert (
+        len(
+            [
+                Image.open(path).load()
+                for path in Path("maps").iterdir()
+                if path.suffix in (".png", ".jpg")
+            ]
+        )
+        == 2
+    )
 
 
 def test_the_python_examples(address, networks):
@@ -104,7 +126,12 @@ def test_the_examples_of_explain_and_check(address):
     shutil.copy("photo.png", "photos")
     Path("photos/broken.png").write_bytes(b"?")
     np.save("samples.npy", [SERIES, SERIES[::-1]])
-    own = {"patient.csv": "ecg.csv", "AV block": "1", "model.keras": "ecg.keras", "block4_out": "features"}
+    own = {
+        "patient.csv": "ecg.csv",
+        "AV block": "1",
+        "model.keras": "ecg.keras",
+        "block4_out": "features",
+    }
     for command in commands("docs/check.md", "check"):
         assert "deletion" in run(*(own.get(word, word) for word in command))
     Path("photos/broken.png").unlink()
@@ -125,9 +152,20 @@ def test_the_bench_examples(address):
 
 
 def test_every_message_in_troubleshooting_is_in_the_source():
-    trees = [ast.parse(path.read_text()) for folder in ("client", "server") for path in (ROOT / folder).rglob("*.py")]
-    texts = "\n".join(str(node.value) for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Constant))
-    quoted = re.findall(r"^\| `([^`]+)` \|", (ROOT / "docs/troubleshooting.md").read_text(), re.MULTILINE)
+    trees = [
+        ast.parse(path.read_text())
+        for folder in ("client", "server")
+        for path in (ROOT / folder).rglob("*.py")
+    ]
+    texts = "\n".join(
+        str(node.value)
+        for tree in trees
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Constant)
+    )
+    quoted = re.findall(
+        r"^\| `([^`]+)` \|", (ROOT / "docs/troubleshooting.md").read_text(), re.MULTILINE
+    )
     assert quoted
     assert [message for message in quoted if message not in texts] == []
 
@@ -138,4 +176,6 @@ def test_every_link_leads_somewhere(page):
         target = page.parent / path if path else page
         assert target.exists()
         headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else [""]
-        assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+        assert anchor in [
+            re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings
+        ]

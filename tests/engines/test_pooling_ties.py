@@ -26,7 +26,9 @@ def replayed_gradient(function, features, seed, *, xla, open_sizes=False):
 
     @tf.function(input_signature=[spec], jit_compile=xla, autograph=False)
     def gradient(features):
-        return tf.gradients(graph.replay({graph.inputs[0]: features}, graph.outputs), features, seed)[0]
+        return tf.gradients(
+            graph.replay({graph.inputs[0]: features}, graph.outputs), features, seed
+        )[0]
 
     return gradient(features).numpy()
 
@@ -34,8 +36,12 @@ def replayed_gradient(function, features, seed, *, xla, open_sizes=False):
 def by_hand(features, window, stride, padding):
     """Returns a gradient for the pooled values, and the gradient of `features` that follows from it."""
     seed = noise(*tf.nn.max_pool(features, window, stride, padding).shape)
-    windows, strides = ([1, *np.broadcast_to(size, features.ndim - 2), 1] for size in (window, stride))
-    return seed, to_first_maximum(features, None, seed, windows, strides, padding.encode(), None).numpy()
+    windows, strides = (
+        [1, *np.broadcast_to(size, features.ndim - 2), 1] for size in (window, stride)
+    )
+    return seed, to_first_maximum(
+        features, None, seed, windows, strides, padding.encode(), None
+    ).numpy()
 
 
 def test_the_reference_chooses_the_first():
@@ -48,12 +54,21 @@ def test_the_reference_chooses_the_first():
 @pytest.mark.parametrize("rank", [1, 2, 3])
 @pytest.mark.parametrize(
     ("window", "stride", "padding"),
-    [(2, 2, "VALID"), (3, 2, "VALID"), (2, 2, "SAME"), (3, 2, "SAME"), (3, 1, "SAME"), (1, 3, "SAME")],
+    [
+        (2, 2, "VALID"),
+        (3, 2, "VALID"),
+        (2, 2, "SAME"),
+        (3, 2, "SAME"),
+        (3, 1, "SAME"),
+        (1, 3, "SAME"),
+    ],
 )
 def test_any_window(rank, window, stride, padding, xla):
     features = tied(2, *(5, 6, 7)[-rank:], 3)
     seed, expected = by_hand(features, window, stride, padding)
-    actual = replayed_gradient(lambda x: tf.nn.max_pool(x, window, stride, padding), features, seed, xla=xla)
+    actual = replayed_gradient(
+        lambda x: tf.nn.max_pool(x, window, stride, padding), features, seed, xla=xla
+    )
     assert_close(actual, expected, 1e-6)
 
 
@@ -66,7 +81,9 @@ def test_any_form_of_pooling_a_volume(form, xla):
         return tf.nn.max_pool3d(volumes, window, stride, "SAME")
 
     def channels_first(volumes):
-        pooled = tf.nn.max_pool3d(tf.transpose(volumes, [0, 4, 1, 2, 3]), window, stride, "SAME", "NCDHW")
+        pooled = tf.nn.max_pool3d(
+            tf.transpose(volumes, [0, 4, 1, 2, 3]), window, stride, "SAME", "NCDHW"
+        )
         return tf.transpose(pooled, [0, 2, 3, 4, 1])
 
     def in_a_loop(volumes):
@@ -75,13 +92,20 @@ def test_any_form_of_pooling_a_volume(form, xla):
     function = {"open sizes": pool, "channels first": channels_first, "in a loop": in_a_loop}[form]
     features = tied(2, 5, 6, 7, 3)
     seed, expected = by_hand(features, window, stride, "SAME")
-    assert_close(replayed_gradient(function, features, seed, xla=xla, open_sizes=form == "open sizes"), expected, 1e-6)
+    assert_close(
+        replayed_gradient(function, features, seed, xla=xla, open_sizes=form == "open sizes"),
+        expected,
+        1e-6,
+    )
 
 
 def test_a_value_just_below_the_largest_is_no_tie():
     features = 1e-6 * noise(1, 4, 4, 4, 2)
     seed, expected = by_hand(features, 2, 2, "VALID")
-    assert_close(replayed_gradient(lambda x: tf.nn.max_pool(x, 2, 2, "VALID"), features, seed, xla=False), expected)
+    assert_close(
+        replayed_gradient(lambda x: tf.nn.max_pool(x, 2, 2, "VALID"), features, seed, xla=False),
+        expected,
+    )
 
 
 @pytest.fixture(scope="module")

@@ -41,32 +41,55 @@ def bilinear_pooling(features):
 
 def pooled_branches(features):
     branches = [
-        zoo.through(features, layers.MaxPooling1D(width), layers.GlobalMaxPooling1D(keepdims=True)) for width in (2, 4)
+        zoo.through(features, layers.MaxPooling1D(width), layers.GlobalMaxPooling1D(keepdims=True))
+        for width in (2, 4)
     ]
-    return zoo.through(branches, layers.Concatenate(1), layers.Dense(4), layers.Flatten(), layers.Dense(1, "sigmoid"))
+    return zoo.through(
+        branches,
+        layers.Concatenate(1),
+        layers.Dense(4),
+        layers.Flatten(),
+        layers.Dense(1, "sigmoid"),
+    )
 
 
 def two_scales(features):
     coarse = zoo.conv("coarse", strides=2)(features)
-    boxes = [zoo.through(scale, layers.Conv2D(10, 1), layers.Activation("sigmoid")) for scale in (coarse, features)]
+    boxes = [
+        zoo.through(scale, layers.Conv2D(10, 1), layers.Activation("sigmoid"))
+        for scale in (coarse, features)
+    ]
     return layers.Concatenate(1)([layers.Reshape((-1, 5))(scale) for scale in boxes])
 
 
 def ensemble(features):
     mean = layers.GlobalAveragePooling2D()(features)
-    return layers.Average()([layers.Dense(3, "softmax", name=name)(mean) for name in ("first", "second")])
+    return layers.Average()(
+        [layers.Dense(3, "softmax", name=name)(mean) for name in ("first", "second")]
+    )
 
 
 def decoder(*last):
-    return [layers.RepeatVector(5), layers.GRU(4, return_sequences=True), layers.TimeDistributed(layers.Dense(*last))]
+    return [
+        layers.RepeatVector(5),
+        layers.GRU(4, return_sequences=True),
+        layers.TimeDistributed(layers.Dense(*last)),
+    ]
 
 
 def segmenter():
     """A pixel is of class 1 where the first colour is above 1, of class 2 where the second is, and else of class 0."""
-    copy = layers.Conv2D(3, 1, kernel_initializer=keras.initializers.Constant(np.eye(3)[None, None]), name="features")
-    kernel, bias = keras.initializers.Constant(np.eye(3, k=1)[None, None]), keras.initializers.Constant(np.eye(3)[0])
+    copy = layers.Conv2D(
+        3, 1, kernel_initializer=keras.initializers.Constant(np.eye(3)[None, None]), name="features"
+    )
+    kernel, bias = (
+        keras.initializers.Constant(np.eye(3, k=1)[None, None]),
+        keras.initializers.Constant(np.eye(3)[0]),
+    )
     return zoo.stack(
-        zoo.IMAGE, copy, layers.Conv2D(3, 1, activation="softmax", kernel_initializer=kernel, bias_initializer=bias)
+        zoo.IMAGE,
+        copy,
+        layers.Conv2D(3, 1, activation="softmax", kernel_initializer=kernel, bias_initializer=bias),
     )
 
 
@@ -75,14 +98,20 @@ BUILDERS = {
     "stacked": lambda: on_features(pooled_branches, (40, 3)),
     "captions": lambda: pooled(*decoder(6, "softmax")),
     "forecast": lambda: on_features(then(layers.GRU(4), *decoder(1)), (40, 3)),
-    "normalised_scores": lambda: on_features(then(layers.Conv2D(3, 1), layers.BatchNormalization(), layers.Softmax())),
-    "upsampled_scores": lambda: on_features(then(layers.Conv2D(3, 1), layers.Conv2DTranspose(3, 4, 2, "same"))),
+    "normalised_scores": lambda: on_features(
+        then(layers.Conv2D(3, 1), layers.BatchNormalization(), layers.Softmax())
+    ),
+    "upsampled_scores": lambda: on_features(
+        then(layers.Conv2D(3, 1), layers.Conv2DTranspose(3, 4, 2, "same"))
+    ),
     "resized_mask": lambda: on_features(
         then(layers.Conv2D(1, 1, activation="sigmoid", name="final"), layers.UpSampling2D())
     ),
     "detector": lambda: on_features(two_scales),
     "ensemble": lambda: on_features(ensemble),
-    "clipped": lambda: pooled(layers.Dense(3, "softmax", name="final"), lambda p: keras.ops.clip(p, 1e-7, 1 - 1e-7)),
+    "clipped": lambda: pooled(
+        layers.Dense(3, "softmax", name="final"), lambda p: keras.ops.clip(p, 1e-7, 1 - 1e-7)
+    ),
     "percentage": lambda: pooled(layers.Dense(1, "sigmoid", name="final"), layers.Rescaling(100)),
     "tanh": lambda: pooled(layers.Dense(1, "tanh", name="final")),
     "lengths": lambda: pooled(layers.Dense(3), keras.ops.abs),
@@ -94,9 +123,13 @@ BUILDERS = {
 def export_sorted(folder, name, finish):
     old = tf_keras.layers
     tf_keras.utils.set_random_seed(0)
-    model = zoo.legacy(zoo.IMAGE, zoo.conv("features", kind=old.Conv2D), old.GlobalAveragePooling2D())
+    model = zoo.legacy(
+        zoo.IMAGE, zoo.conv("features", kind=old.Conv2D), old.GlobalAveragePooling2D()
+    )
     model.layers[-1].bias.assign([0, 0, 3, 0])
-    serve = tf.function(lambda image: {"scores": finish(model(image))}, [tf.TensorSpec([None, *zoo.IMAGE])])
+    serve = tf.function(
+        lambda image: {"scores": finish(model(image))}, [tf.TensorSpec([None, *zoo.IMAGE])]
+    )
     tf.saved_model.save(model, str(folder / name), signatures=serve)
     return model
 
@@ -127,7 +160,9 @@ def built(folder):
 @pytest.fixture(scope="module")
 def client(built, folder):
     quick = {"engine": "graph", "deterministic": True}
-    settings = {name: {"source": name if name in SORTERS else f"{name}.keras", **quick} for name in built}
+    settings = {
+        name: {"source": name if name in SORTERS else f"{name}.keras", **quick} for name in built
+    }
     settings["labelled_unit"] = settings["unit"] | {"labels": ["no", "yes"]}
     with serving(folder, settings) as server:
         yield server.client
@@ -194,10 +229,15 @@ def test_a_mask_resized_after_its_sigmoid_sums_the_logits_of_its_own_pixels(clie
     signed, result = signed_map(client.explain, "resized_mask", IMAGE)
     assert 0 < (result.outputs > 0.5).mean() < 1
     assert (result.target, result.options.score) == (1, "logit")
-    assert_close(signed, gradcam(built["resized_mask"], IMAGE, "features", final="final", score=inside).signed)
+    assert_close(
+        signed,
+        gradcam(built["resized_mask"], IMAGE, "features", final="final", score=inside).signed,
+    )
 
 
-def test_an_ensemble_is_explained_by_its_members_logits_and_predicts_by_its_own_output(client, built):
+def test_an_ensemble_is_explained_by_its_members_logits_and_predicts_by_its_own_output(
+    client, built
+):
     model, disagreements = built["ensemble"], 0
     for seed in range(12):
         sample = 300 * (noise(3, seed=seed) + IMAGE / 10)
@@ -205,7 +245,9 @@ def test_an_ensemble_is_explained_by_its_members_logits_and_predicts_by_its_own_
         signed, result = signed_map(client.explain, "ensemble", sample)
         with replaced(find(model, "first"), "activation", tf.identity):
             expected = gradcam(model, sample, "features", final="second", target=result.target)
-            disagreements += result.predicted != gradcam(model, sample, "features", final="second").target
+            disagreements += (
+                result.predicted != gradcam(model, sample, "features", final="second").target
+            )
         assert result.score == outputs[result.predicted] == pytest.approx(outputs.max(), abs=1e-6)
         assert_close(signed, expected.signed)
         assert (result.options.score, result.score_kind) == ("combined_logits", "probability")
@@ -213,18 +255,26 @@ def test_an_ensemble_is_explained_by_its_members_logits_and_predicts_by_its_own_
     assert client.explain("ensemble", sample, score="output").blank
 
 
-@pytest.mark.parametrize(("name", "kind"), [("clipped", "probability"), ("percentage", "value"), ("tanh", "value")])
+@pytest.mark.parametrize(
+    ("name", "kind"), [("clipped", "probability"), ("percentage", "value"), ("tanh", "value")]
+)
 def test_a_saturated_output_still_has_a_map(client, built, name, kind):
     loud = 1e4 * IMAGE
     assert client.explain(name, loud, score="output").blank
     signed, result = signed_map(client.explain, name, loud)
     assert (result.options.score, result.score_kind) == ("logit", kind)
     last = built[name].operations[-1]
-    with replaced(last, "call", lambda logits: logits) if name == "clipped" else replaced(last, "unchanged", True):
+    with (
+        replaced(last, "call", lambda logits: logits)
+        if name == "clipped"
+        else replaced(last, "unchanged", True)
+    ):
         assert_close(signed, gradcam(built[name], loud, "features", final="final").signed)
 
 
-@pytest.mark.parametrize(("name", "used", "kind"), [("logits", "logit", "logit"), ("lengths", "output", "value")])
+@pytest.mark.parametrize(
+    ("name", "used", "kind"), [("logits", "logit", "logit"), ("lengths", "output", "value")]
+)
 def test_the_reply_and_the_picture_say_what_the_score_is(client, monkeypatch, name, used, kind):
     result = client.explain(name, IMAGE)
     assert (result.options.score, result.score_kind) == (used, kind)
@@ -237,30 +287,43 @@ def test_the_reply_and_the_picture_say_what_the_score_is(client, monkeypatch, na
 def test_a_layer_without_a_gradient_for_what_was_asked_is_not_called_blank(client):
     boxes = client.get_model("detector").outputs[0].shape[0]
     on_the_fine_scale = np.arange(boxes) == boxes - 1
-    coarse, fine = client.explain("detector", IMAGE, mask=on_the_fine_scale, layer=["coarse", "features"]).maps
+    coarse, fine = client.explain(
+        "detector", IMAGE, mask=on_the_fine_scale, layer=["coarse", "features"]
+    ).maps
     assert (coarse.no_gradient, coarse.blank, coarse.heatmap.any()) == (True, False, False)
     assert not fine.no_gradient
 
 
 def test_each_sample_of_a_batch_may_have_its_own_target(client, built):
     batch, classes = noise(4, *zoo.IMAGE), np.array([2, 0, 0, 1])
-    results = client.explain_batch("logits", batch, sample_targets=classes, normalize=False, resize=False)
+    results = client.explain_batch(
+        "logits", batch, sample_targets=classes, normalize=False, resize=False
+    )
     assert results[0].options.sample_targets == (2, 0, 0, 1)
     assert [[found.target for found in result.maps] for result in results] == [[2], [0], [0], [1]]
     expected = [
-        gradcam(built["logits"], sample, "features", target=c).raw for sample, c in zip(batch, classes, strict=True)
+        gradcam(built["logits"], sample, "features", target=c).raw
+        for sample, c in zip(batch, classes, strict=True)
     ]
     assert_close(np.stack([result.heatmap for result in results]), np.stack(expected))
     assert client.explain("labelled_unit", IMAGE, sample_targets=["no"]).target == 0
-    assert [len(result.maps) for result in client.explain_batch("logits", batch, target=[2, 0])] == [2] * 4
+    assert [
+        len(result.maps) for result in client.explain_batch("logits", batch, target=[2, 0])
+    ] == [2] * 4
 
 
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"target": np.array([2, 0, 1])}, "target is an array. For one class for each sample, use `sample_targets`"),
+        (
+            {"target": np.array([2, 0, 1])},
+            "target is an array. For one class for each sample, use `sample_targets`",
+        ),
         ({"target": tf.constant([2, 0, 1])}, "use `sample_targets`"),
-        ({"target": [2, 0, 0]}, "names a class twice. For one class for each sample, use `sample_targets`"),
+        (
+            {"target": [2, 0, 0]},
+            "names a class twice. For one class for each sample, use `sample_targets`",
+        ),
         ({"sample_targets": [2, 0]}, "2 sample_targets for 3 samples"),
         ({"sample_targets": [2, 0, 3]}, "0 to 2, but got 3"),
         ({"sample_targets": np.eye(3)}, "a class index or a label for each sample"),

@@ -27,7 +27,11 @@ tensor_float_32_is_on = tf.config.experimental.tensor_float_32_execution_enabled
 def small_model(library, seed=0):
     library.utils.set_random_seed(seed)
     layers = library.layers
-    steps = [layers.Conv1D(4, 3, name="features"), layers.GlobalAveragePooling1D(), layers.Dense(3, name="final")]
+    steps = [
+        layers.Conv1D(4, 3, name="features"),
+        layers.GlobalAveragePooling1D(),
+        layers.Dense(3, name="final"),
+    ]
     return library.Sequential([library.Input((16, 3)), *steps])
 
 
@@ -41,7 +45,9 @@ def assert_follows(explainer, model):
 @pytest.fixture
 def loads(monkeypatch):
     calls, open_model = [], explainer.open_model
-    monkeypatch.setattr(explainer, "open_model", lambda *arguments: calls.append(1) or open_model(*arguments))
+    monkeypatch.setattr(
+        explainer, "open_model", lambda *arguments: calls.append(1) or open_model(*arguments)
+    )
     return calls
 
 
@@ -142,7 +148,9 @@ def test_threads_load_changed_weights_once(loads):
     model.layers[-1].kernel.assign(noise(4, 3))
     with ThreadPoolExecutor(4) as pool:
         results = list(pool.map(explainer.explain, [SERIES] * 8))
-    assert_close(np.stack([result.outputs for result in results]), np.tile(model(SERIES[None]), (8, 1)))
+    assert_close(
+        np.stack([result.outputs for result in results]), np.tile(model(SERIES[None]), (8, 1))
+    )
     assert len(loads) == 2
 
 
@@ -162,7 +170,9 @@ def test_a_load_that_fails_never_falls_back_on_old_weights(monkeypatch):
 
 
 @pytest.mark.parametrize("callers_choice", [True, False])
-def test_tf32_is_off_while_any_thread_uses_a_gpu_and_then_as_it_was(monkeypatch, request, callers_choice):
+def test_tf32_is_off_while_any_thread_uses_a_gpu_and_then_as_it_was(
+    monkeypatch, request, callers_choice
+):
     """The CPU stands in for a GPU. The first thread to enter leaves while the second is still computing."""
     switch = tf.config.experimental.enable_tensor_float_32_execution
     was_on = tensor_float_32_is_on()
@@ -170,7 +180,9 @@ def test_tf32_is_off_while_any_thread_uses_a_gpu_and_then_as_it_was(monkeypatch,
     switch(callers_choice)
     seen, warm, compute = [], Model.warm, Model.compute
     monkeypatch.setattr(devices, "_has_tensor_float_32", lambda device: True)
-    monkeypatch.setattr(Model, "warm", lambda model: seen.append(tensor_float_32_is_on()) or warm(model))
+    monkeypatch.setattr(
+        Model, "warm", lambda model: seen.append(tensor_float_32_is_on()) or warm(model)
+    )
     explainer = Explainer(small_model(keras), **QUICK)
     assert tensor_float_32_is_on() == callers_choice
 

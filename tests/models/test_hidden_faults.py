@@ -52,7 +52,9 @@ def keras_2_model():
 
 def relu_model():
     """A huge pixel overflows downwards, and the ReLU turns that into an ordinary 0."""
-    first = layers.Conv2D(2, 3, kernel_initializer=keras.initializers.Constant(-2), activation="relu", name="first")
+    first = layers.Conv2D(
+        2, 3, kernel_initializer=keras.initializers.Constant(-2), activation="relu", name="first"
+    )
     rest = [layers.Conv2D(3, 3, name="features"), layers.GlobalAveragePooling2D(), layers.Dense(2)]
     return keras.Sequential([keras.Input(IMAGE.shape), first, *rest])
 
@@ -64,7 +66,9 @@ def squashing_model(library, squash):
 
 def events():
     steps = np.arange(12)
-    return np.column_stack([49 - steps, steps % 7 - 1, steps / 4, 2029 - 3 * steps, noise(12)]).astype(np.float32)
+    return np.column_stack(
+        [49 - steps, steps % 7 - 1, steps / 4, 2029 - 3 * steps, noise(12)]
+    ).astype(np.float32)
 
 
 def changed(sample, place, value):
@@ -96,7 +100,10 @@ def files(networks, tmp_path_factory):
 
 
 def serving_with_onednn(switch, folder, settings):
-    settings = {name: {"engine": "graph", "deterministic": True, **table} for name, table in settings.items()}
+    settings = {
+        name: {"engine": "graph", "deterministic": True, **table}
+        for name, table in settings.items()
+    }
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TF_ENABLE_ONEDNN_OPTS", switch)
         with serving(folder, settings) as server:
@@ -108,14 +115,20 @@ def faults(files, tmp_path_factory):
     settings = {name: {"source": files[name]} for name in ("exp", "norm", "clip")}
     for engine in ENGINES:
         settings[f"events_{engine}"] = {"source": files["events"], "engine": engine}
-        settings[f"keras_2_{engine}"] = {"source": files["keras_2"], "engine": engine, "shapes": [[12, 2]]}
+        settings[f"keras_2_{engine}"] = {
+            "source": files["keras_2"],
+            "engine": engine,
+            "shapes": [[12, 2]],
+        }
         settings[f"relu_{engine}"] = {"source": files["relu"], "engine": engine}
     yield from serving_with_onednn("1", tmp_path_factory.mktemp("faults"), settings)
 
 
 @pytest.mark.parametrize("engine", ENGINES)
 @pytest.mark.parametrize("measurement", [-7.5, 1e6])
-def test_ids_up_to_each_end_are_answered_and_other_columns_are_free(faults, networks, engine, measurement):
+def test_ids_up_to_each_end_are_answered_and_other_columns_are_free(
+    faults, networks, engine, measurement
+):
     sample = changed(events(), (3, 4), measurement)
     signed, result = signed_map(faults.explain, f"events_{engine}", sample)
     expected = gradcam(networks["events"], sample, "features")
@@ -143,7 +156,9 @@ def test_an_id_out_of_range_is_refused(faults, engine, column, value, message):
         faults.explain(f"events_{engine}", changed(events(), (5, column), value))
 
 
-@pytest.mark.parametrize("options", [{"top_k": 2}, {"method": "hirescam"}, {"method": "ablationcam"}])
+@pytest.mark.parametrize(
+    "options", [{"top_k": 2}, {"method": "hirescam"}, {"method": "ablationcam"}]
+)
 def test_other_questions_check_ids_too(faults, networks, options):
     result = faults.explain("events_litert", events(), **options)
     assert_close(result.outputs, networks["events"](events()[None]).numpy()[0])
@@ -154,7 +169,10 @@ def test_other_questions_check_ids_too(faults, networks, options):
 @pytest.mark.parametrize("engine", ENGINES)
 @pytest.mark.parametrize("length", [12, 31])
 def test_keras_2_ids_are_checked_at_any_length(faults, networks, engine, length):
-    name, sample = f"keras_2_{engine}", np.column_stack([49 - np.arange(length), np.arange(length) * -100])
+    name, sample = (
+        f"keras_2_{engine}",
+        np.column_stack([49 - np.arange(length), np.arange(length) * -100]),
+    )
     result = faults.explain(name, sample)
     assert result.engine == (engine if length == 12 else "graph")
     assert_close(result.outputs, networks["keras_2"](sample[None]).numpy()[0])
@@ -164,7 +182,9 @@ def test_keras_2_ids_are_checked_at_any_length(faults, networks, engine, length)
 
 
 def test_probes_hold_legal_ids_and_keep_their_noise_elsewhere(networks):
-    (probe,) = open_model("events", networks["events"], ModelSettings(), Limits(), warm=False).analysis.probe(16)
+    (probe,) = open_model(
+        "events", networks["events"], ModelSettings(), Limits(), warm=False
+    ).analysis.probe(16)
     all_ids = [probe[..., 0], probe[..., 1] + 1, probe[..., 2] * 10, probe[..., 3] - 1990]
     for ids, rows in zip(all_ids, (50, 7, 30, 40), strict=True):
         assert len(np.unique(ids)) > 1
@@ -205,7 +225,9 @@ def test_a_failure_in_litert_stays_with_its_own_sample():
     inputs = keras.Input((12, 1))
     table = noise(20, 3)
     network = classify(
-        keras, inputs, layers.Lambda(lambda ids: tf.gather_nd(table, tf.cast(abs(ids), tf.int32)))(inputs)
+        keras,
+        inputs,
+        layers.Lambda(lambda ids: tf.gather_nd(table, tf.cast(abs(ids), tf.int32)))(inputs),
     )
     model = Explainer(network, engine="litert", deterministic=True)._model
     good = np.arange(12, dtype=np.float32)[:, None]
@@ -221,7 +243,9 @@ def assert_only_the_overflow_is_refused(client, name, network):
         assert_close(client.explain(name, large).outputs, network(large[None]).numpy()[0])
     overflowing = changed(IMAGE, (6, 6, 1), LARGEST)
     assert np.isfinite(network(overflowing[None])).all()
-    with pytest.raises(gradserve.InvalidArgument, match=r"infinity .* in layer 'first' .* reach 3.4e\+38"):
+    with pytest.raises(
+        gradserve.InvalidArgument, match=r"infinity .* in layer 'first' .* reach 3.4e\+38"
+    ):
         client.explain(name, overflowing)
 
 
@@ -235,7 +259,9 @@ def test_an_overflow_is_refused_without_onednn_too(files, networks, tmp_path):
         assert_only_the_overflow_is_refused(client, "relu", networks["relu"])
 
 
-@pytest.mark.parametrize(("name", "harmless", "overflowing"), [("exp", 60, 100), ("norm", 1e15, 1e25)])
+@pytest.mark.parametrize(
+    ("name", "harmless", "overflowing"), [("exp", 60, 100), ("norm", 1e15, 1e25)]
+)
 def test_a_far_smaller_value_overflows_a_power(faults, networks, name, harmless, overflowing):
     sample = changed(noise(12, 3), (6, 1), harmless)
     assert_close(faults.explain(name, sample).outputs, networks[name](sample[None]).numpy()[0])

@@ -23,14 +23,21 @@ from tests.support.networks import enliven
 from tests.support.serving import serving
 
 ROWS, COLUMNS = np.mgrid[:24, :32]
-PHOTO = Image.fromarray(np.dstack([ROWS * 10, COLUMNS * 8, 250 - ROWS * 4 - COLUMNS * 4]).astype(np.uint8))
+PHOTO = Image.fromarray(
+    np.dstack([ROWS * 10, COLUMNS * 8, 250 - ROWS * 4 - COLUMNS * 4]).astype(np.uint8)
+)
 PIXELS = np.asarray(PHOTO, np.float32)
 CT_SLICE = (ROWS * 90 + COLUMNS * 3 + 28).astype(np.uint16)  # Up to 2,191.
 
 
 def mirror(shape, *opening, **order):
     inputs = hidden = keras.Input(shape)
-    for layer in [*opening, layers.Conv2D(2, 3, **order), layers.GlobalAveragePooling2D(**order), layers.Dense(2)]:
+    for layer in [
+        *opening,
+        layers.Conv2D(2, 3, **order),
+        layers.GlobalAveragePooling2D(**order),
+        layers.Dense(2),
+    ]:
         hidden = layer(hidden)
     return enliven(keras.Model(inputs, {"scores": hidden, "seen": layers.Identity()(inputs)}), None)
 
@@ -42,7 +49,9 @@ def integer_mirror(dtype):
 
 def brightness(shape, *opening):
     """Its map is the red channel, so the heat is wherever the photo is red."""
-    model = keras.Sequential([keras.Input(shape), *opening, layers.Conv2D(1, 1), layers.GlobalAveragePooling2D()])
+    model = keras.Sequential(
+        [keras.Input(shape), *opening, layers.Conv2D(1, 1), layers.GlobalAveragePooling2D()]
+    )
     model.layers[-2].set_weights([np.array([1.0, 0, 0]).reshape(1, 1, 3, 1), np.zeros(1)])
     return model
 
@@ -59,7 +68,10 @@ def server(tmp_path_factory):
         "12_bits": (colour, {"white_level": 4095}),
         "16_bits": (colour, {"white_level": 65535}),
         "first": (mirror((3, 24, 32), data_format="channels_first"), scaled),
-        "cropped": (mirror((12, 12, 3)), {"size": [12, 12], "crop": True, "interpolation": "bicubic"}),
+        "cropped": (
+            mirror((12, 12, 3)),
+            {"size": [12, 12], "crop": True, "interpolation": "bicubic"},
+        ),
         "own": (mirror((24, 32, 3), layers.Rescaling(1 / 255)), None),
         "any_size": (mirror((None, None, 3)), {}),
         "red": (brightness((224, 224, 3)), {"size": [224, 224], "crop": True}),
@@ -103,20 +115,29 @@ def test_each_format_and_mode_gives_pillows_pixels(server, kind, mode):
         image.putalpha(Image.fromarray((COLUMNS * 8).astype(np.uint8)))
     content = encoded(image, kind, **LOSSLESS.get(kind, BEST_JPEG))
     expected = Image.open(io.BytesIO(content)).convert("RGB")
-    np.testing.assert_allclose(seen(server, "raw", content), np.asarray(expected), atol=2 if kind == "JPEG" else 0)
-    np.testing.assert_allclose(seen(server, "grey", content)[..., 0], np.asarray(expected.convert("L")), atol=2)
+    np.testing.assert_allclose(
+        seen(server, "raw", content), np.asarray(expected), atol=2 if kind == "JPEG" else 0
+    )
+    np.testing.assert_allclose(
+        seen(server, "grey", content)[..., 0], np.asarray(expected.convert("L")), atol=2
+    )
 
 
 @pytest.mark.parametrize("kind", ["PNG", "TIFF"])
 def test_16_bits_keep_their_precision(server, kind):
     values = (ROWS * 2000 + COLUMNS * 17).astype(np.uint16)
     content = encoded(Image.fromarray(values), kind)
-    np.testing.assert_allclose(seen(server, "raw", content), np.dstack([values / 257] * 3), atol=1e-3)
+    np.testing.assert_allclose(
+        seen(server, "raw", content), np.dstack([values / 257] * 3), atol=1e-3
+    )
 
 
 @pytest.mark.parametrize("kind", ["PNG", "TIFF"])
 def test_the_white_level_says_which_range_the_model_takes(server, kind):
-    content, grey = encoded(Image.fromarray(CT_SLICE), kind), np.dstack([CT_SLICE] * 3).astype(float)
+    content, grey = (
+        encoded(Image.fromarray(CT_SLICE), kind),
+        np.dstack([CT_SLICE] * 3).astype(float),
+    )
     np.testing.assert_array_equal(seen(server, "ct", content), grey[..., :1] - 1024)
     np.testing.assert_array_equal(seen(server, "ct_integers", content), grey[..., :1])
     assert_close(seen(server, "12_bits", content), grey / 4095 * 255, 1e-6)
@@ -144,7 +165,9 @@ def test_the_white_level_leaves_8_bit_files_alone(server):
         ("12_bits", 4096, r"up to 4095 \(preprocessing.white_level\) but got 4096"),
     ],
 )
-def test_16_bits_in_another_range_than_the_models_are_refused(server, kind, model, largest, message):
+def test_16_bits_in_another_range_than_the_models_are_refused(
+    server, kind, model, largest, message
+):
     values = CT_SLICE.copy()
     values[0, 0] = largest
     with pytest.raises(gradserve.InvalidArgument, match=message):
@@ -153,7 +176,11 @@ def test_16_bits_in_another_range_than_the_models_are_refused(server, kind, mode
 
 @pytest.mark.parametrize(
     ("white_level", "message"),
-    [("raw", "uint8 values, which cannot hold"), (0, "but got 0"), ("12bit", '"raw" or a whole number')],
+    [
+        ("raw", "uint8 values, which cannot hold"),
+        (0, "but got 0"),
+        ("12bit", '"raw" or a whole number'),
+    ],
 )
 def test_a_white_level_that_cannot_work_is_refused(white_level, message):
     with pytest.raises(LoadError, match=message):
@@ -174,7 +201,10 @@ def test_the_white_level_is_in_the_fingerprint_only_where_it_is_set(server):
         "std",
     ]
     assert list(Preprocessing().identity) == first_keys
-    assert len({server.client.get_model(name).fingerprint for name in ("raw", "12_bits", "16_bits")}) == 3
+    assert (
+        len({server.client.get_model(name).fingerprint for name in ("raw", "12_bits", "16_bits")})
+        == 3
+    )
 
 
 def test_a_dim_16_bit_file_is_drawn_from_black_to_white():
@@ -188,12 +218,16 @@ def test_a_photo_is_turned_upright(server, kind, orientation):
     content = encoded(PHOTO, kind, orientation, **LOSSLESS.get(kind, BEST_JPEG))
     expected = np.asarray(ImageOps.exif_transpose(Image.open(io.BytesIO(content))))
     assert expected.shape[:2] == ((32, 24) if orientation > 4 else (24, 32))
-    np.testing.assert_allclose(seen(server, "any_size", content), expected, atol=2 if kind == "JPEG" else 0)
+    np.testing.assert_allclose(
+        seen(server, "any_size", content), expected, atol=2 if kind == "JPEG" else 0
+    )
 
 
 def test_a_photo_is_stretched_bilinearly_by_default(server):
     result = server.client.explain("raw", encoded(larger := PHOTO.resize((50, 70))))
-    expected = np.dstack([stretch(np.asarray(channel, float), (24, 32)) for channel in larger.split()])
+    expected = np.dstack(
+        [stretch(np.asarray(channel, float), (24, 32)) for channel in larger.split()]
+    )
     assert_close(result.outputs["seen"], expected)
     assert (result.heatmap.shape, result.box) == ((24, 32), (0, 0, 50, 70))
 
@@ -217,7 +251,9 @@ def test_a_model_that_rescales_for_itself_needs_no_settings(server):
 
 
 def test_a_cropped_tensors_map_lies_where_the_model_looked(server):
-    expected = keras.ops.image.resize(tf.constant(PIXELS), (12, 12), "bicubic", crop_to_aspect_ratio=True)
+    expected = keras.ops.image.resize(
+        tf.constant(PIXELS), (12, 12), "bicubic", crop_to_aspect_ratio=True
+    )
     assert_close(seen(server, "cropped", PIXELS), expected.numpy(), 1e-6)
     for model, inside in (("red", np.s_[:, 4:28]), ("red_centre", np.s_[6:18, 8:24])):
         heatmap = server.client.explain(model, PIXELS).heatmap
@@ -231,17 +267,27 @@ def test_a_rotated_12_megapixel_photo_from_a_bare_stub(server):
     upright[1000:1200, 2200:2400, 0] = 255
     content = encoded(Image.fromarray(np.rot90(upright)), "JPEG", orientation=6, quality=95)
     assert len(content) > 2**22
-    (answer,) = server.stub.Explain(pb.ExplainRequest(model="red", inputs=[pb.Input(image=content)])).explanations
+    (answer,) = server.stub.Explain(
+        pb.ExplainRequest(model="red", inputs=[pb.Input(image=content)])
+    ).explanations
     assert answer.box == pb.Box(x=0, y=500, width=3000, height=3000)
-    rows, columns = np.nonzero(np.frombuffer(answer.maps[0].heatmap.data, "<f4").reshape(224, 224) > 0.7)
-    assert answer.box.y + (rows.mean() + 0.5) * answer.box.height / 224 == pytest.approx(1100, abs=10)
-    assert answer.box.x + (columns.mean() + 0.5) * answer.box.width / 224 == pytest.approx(2300, abs=10)
+    rows, columns = np.nonzero(
+        np.frombuffer(answer.maps[0].heatmap.data, "<f4").reshape(224, 224) > 0.7
+    )
+    assert answer.box.y + (rows.mean() + 0.5) * answer.box.height / 224 == pytest.approx(
+        1100, abs=10
+    )
+    assert answer.box.x + (columns.mean() + 0.5) * answer.box.width / 224 == pytest.approx(
+        2300, abs=10
+    )
 
 
 def test_any_accepted_photo_fits_a_bare_stubs_limit(server):
     content = encoded(PHOTO.resize((1600, 1200)))
     options = pb.Options(top_k=2, tile_channels=True)
-    reply = server.stub.Explain(pb.ExplainRequest(model="any_size", inputs=[pb.Input(image=content)], options=options))
+    reply = server.stub.Explain(
+        pb.ExplainRequest(model="any_size", inputs=[pb.Input(image=content)], options=options)
+    )
     (answer,) = reply.explanations
     height, width, _ = answer.maps[1].heatmap.shape
     assert width / height == pytest.approx(4 / 3, abs=0.01)

@@ -46,9 +46,14 @@ def old_model(*opening):
 def small_preset():
     keras.utils.set_random_seed(0)
     backbone = keras_hub.models.ResNetBackbone([64], [3], [64, 8], [1, 1], [1, 2], "basic_block")
-    converter = keras_hub.layers.ResNetImageConverter((32, 32), scale=[0.01, 0.02, 0.03], offset=-1.0)
+    converter = keras_hub.layers.ResNetImageConverter(
+        (32, 32), scale=[0.01, 0.02, 0.03], offset=-1.0
+    )
     preprocessor = keras_hub.models.ResNetImageClassifierPreprocessor(converter)
-    return enliven(keras_hub.models.ResNetImageClassifier(backbone, 3, preprocessor=preprocessor), noise(4, 32, 32, 3))
+    return enliven(
+        keras_hub.models.ResNetImageClassifier(backbone, 3, preprocessor=preprocessor),
+        noise(4, 32, 32, 3),
+    )
 
 
 @pytest.fixture(scope="module")
@@ -61,7 +66,10 @@ def saved(tmp_path_factory):
     for name in ("old.keras", "old.hdf5", "old_saved"):
         old.save(str(folder / name))
     old.save(str(folder / "old_untraced"), save_traces=False)
-    for model, config, weights in ((new, "json/net.json", "net.weights.h5"), (old, "old_json/model.json", "w.h5")):
+    for model, config, weights in (
+        (new, "json/net.json", "net.weights.h5"),
+        (old, "old_json/model.json", "w.h5"),
+    ):
         (path := folder / config).parent.mkdir()
         path.write_text(model.to_json())
         model.save_weights(str(path.with_name(weights)))
@@ -69,21 +77,31 @@ def saved(tmp_path_factory):
     for name in ("old_lambda.h5", "old_lambda.keras"):
         with_lambda.save(str(folder / name))
     (folder / "lambda.json").write_text(with_lambda.to_json())
-    nested = keras.Sequential([keras.Input((20, 28, 3)), layers.Lambda(lambda x: x * 1, name="custom")])
+    nested = keras.Sequential(
+        [keras.Input((20, 28, 3)), layers.Lambda(lambda x: x * 1, name="custom")]
+    )
     keras.Sequential([keras.Input((20, 28, 3)), nested, new]).save(folder / "lambda.keras")
     small_preset().save_to_preset(folder / "preset")
     small_preset().save(folder / "task.keras")
     small_preset().backbone.save_to_preset(folder / "backbone")
-    (folder / "labels.txt").write_bytes("\ufeffant\r\nbee, queen\r\nçat\r\ndog\r\neel\r\n\r\n".encode())
+    (folder / "labels.txt").write_bytes(
+        "\ufeffant\r\nbee, queen\r\nçat\r\ndog\r\neel\r\n\r\n".encode()
+    )
     return folder
 
 
 @pytest.fixture(scope="module")
 def client(saved):
     quick = {"engine": "graph", "deterministic": True}
-    models = {name: {"source": source, "trust_code": "trusted" in name, **quick} for name, source in SOURCES.items()}
+    models = {
+        name: {"source": source, "trust_code": "trusted" in name, **quick}
+        for name, source in SOURCES.items()
+    }
     models["keras"]["labels"] = "labels.txt"
-    models |= {name: {"source": source, **quick} for name, source in (("preset", "preset"), ("task", "task.keras"))}
+    models |= {
+        name: {"source": source, **quick}
+        for name, source in (("preset", "preset"), ("task", "task.keras"))
+    }
     with serving(saved, models) as server:
         yield server.client
 
@@ -102,7 +120,9 @@ def test_a_preset_brings_its_preprocessing(client, name):
     model, photo = small_preset(), np.abs(noise(40, 60, 3)) * 80
     result = client.explain(name, photo, resize=False)
     assert_close(result.outputs, model.predict(photo[None], verbose=0)[0])
-    assert_close(result.heatmap, gradcam(model, model.preprocessor(photo[None])[0], model.backbone).map)
+    assert_close(
+        result.heatmap, gradcam(model, model.preprocessor(photo[None])[0], model.backbone).map
+    )
 
 
 def test_labels_come_from_a_file_as_windows_saves_it(client):
@@ -116,19 +136,25 @@ def refusal(source, **settings):
     return str(raised.value)
 
 
-@pytest.mark.parametrize("name", ["lambda.keras", "old_lambda.h5", "old_lambda.keras", "lambda.json"])
+@pytest.mark.parametrize(
+    "name", ["lambda.keras", "old_lambda.h5", "old_lambda.keras", "lambda.json"]
+)
 def test_stored_code_is_refused(saved, name):
     assert "Lambda layer 'custom' would run code stored in the file" in refusal(saved / name)
 
 
 def test_a_saved_model_that_touches_files_is_refused(tmp_path):
     module = tf.Module()
-    module.run = tf.function(lambda x: (tf.io.write_file(str(tmp_path / "x"), "x"), x)[1], [tf.TensorSpec([None, 4])])
+    module.run = tf.function(
+        lambda x: (tf.io.write_file(str(tmp_path / "x"), "x"), x)[1], [tf.TensorSpec([None, 4])]
+    )
     tf.saved_model.save(module, str(tmp_path / "model"))
     assert "WriteFile op" in refusal(tmp_path / "model")
 
 
-@pytest.mark.parametrize("name", ["model.keras", "old.hdf5", "json/net.json", "export/saved_model.pb"])
+@pytest.mark.parametrize(
+    "name", ["model.keras", "old.hdf5", "json/net.json", "export/saved_model.pb"]
+)
 @pytest.mark.parametrize("kept", [0, 0.5])
 def test_a_file_cut_short(saved, tmp_path, name, kept):
     path = shutil.copytree(saved, tmp_path / "copy") / name
@@ -147,14 +173,18 @@ def test_missing_and_foreign_files(saved, tmp_path):
     assert "not a Keras model" in refusal(tmp_path / "other.json")
     assert "not a Keras model" in refusal(tmp_path / "weights.pt")
     assert "weights but no architecture" in refusal(saved / "old_json/w.h5")
-    assert "exactly one .h5 file of weights" in refusal(shutil.copy(saved / "json/net.json", tmp_path))
+    assert "exactly one .h5 file of weights" in refusal(
+        shutil.copy(saved / "json/net.json", tmp_path)
+    )
     assert "no trained classifier" in refusal(saved / "backbone")
     assert "No module named 'nowhere'" in refusal("nowhere:build")
     assert "It is a dict, not a Keras model" in refusal("builtins:dict")
 
 
 def test_an_archive_whose_weights_begin_at_a_power_of_two_is_no_hdf5_file(tmp_path):
-    (model := zoo.stack(zoo.IMAGE, zoo.conv("features"), *zoo.classify())).save(path := tmp_path / "m.keras")
+    (model := zoo.stack(zoo.IMAGE, zoo.conv("features"), *zoo.classify())).save(
+        path := tmp_path / "m.keras"
+    )
     model.name += "x" * (8192 - path.read_bytes().index(b"\x89HDF"))
     model.save(path)
     assert path.read_bytes().index(b"\x89HDF") == 8192
@@ -166,22 +196,36 @@ def test_an_unknown_custom_layer_is_named(tmp_path):
         def call(self, inputs):
             return 2 * inputs
 
-    zoo.stack(zoo.IMAGE, Doubling(), zoo.conv(), *zoo.classify()).save(path := tmp_path / "custom.keras")
+    zoo.stack(zoo.IMAGE, Doubling(), zoo.conv(), *zoo.classify()).save(
+        path := tmp_path / "custom.keras"
+    )
     assert 'custom_objects = { "Doubling" =' in refusal(path)
-    assert Explainer(path, custom_objects={"Doubling": Doubling}, engine="graph").info.layers[0].name == "doubling"
+    assert (
+        Explainer(path, custom_objects={"Doubling": Doubling}, engine="graph").info.layers[0].name
+        == "doubling"
+    )
 
 
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
         ({"lables": ["a"]}, "unknown key 'lables'. Closest: 'labels'"),
-        ({"preprocessing": {"means": 1}}, "Setting preprocessing: unknown key 'means'. Closest: 'mean'"),
-        ({"preprocessing": "cafe"}, "Setting preprocessing.mode: Input should be 'caffe', 'tf' or 'torch'"),
+        (
+            {"preprocessing": {"means": 1}},
+            "Setting preprocessing: unknown key 'means'. Closest: 'mean'",
+        ),
+        (
+            {"preprocessing": "cafe"},
+            "Setting preprocessing.mode: Input should be 'caffe', 'tf' or 'torch'",
+        ),
         ({"preprocessing": {"mode": "tf", "scale": 2}}, "already decides 'scale'"),
         ({"preprocessing": {"std": 0}}, "Setting preprocessing.std: cannot be 0"),
         ({"preprocessing": {"mean": [1, 2]}}, "2 values, but the input has 3 channels"),
         ({"preprocessing": {"size": [28, 20]}}, "but the model takes (20, 28)"),
-        ({"engine": "fast"}, "Setting engine: Input should be 'litert', 'xla' or 'graph', but got 'fast'"),
+        (
+            {"engine": "fast"},
+            "Setting engine: Input should be 'litert', 'xla' or 'graph', but got 'fast'",
+        ),
         ({"threshold": 2}, "Setting threshold: Input should be less than 1"),
         ({"threshold": 0.3}, "neither a sigmoid nor binary"),
         ({"labels": ["a", "b"]}, "has 5 classes but got 2 labels"),
@@ -217,7 +261,9 @@ def test_a_wrong_settings_file(tmp_path, content, message):
 
 
 def with_opening(step):
-    return keras.Model(inputs := keras.Input(zoo.IMAGE), zoo.through(inputs, step, zoo.conv(), *zoo.classify()))
+    return keras.Model(
+        inputs := keras.Input(zoo.IMAGE), zoo.through(inputs, step, zoo.conv(), *zoo.classify())
+    )
 
 
 @pytest.mark.parametrize(
@@ -235,7 +281,11 @@ def test_scaling_twice_is_refused(step):
 
 def test_standardising_inside_is_not_rescaling():
     model = with_opening(layers.Normalization(mean=0.45, variance=0.05))
-    assert Explainer(model, preprocessing={"scale": 1 / 255}, engine="graph").info.inputs[0].accepts_images
+    assert (
+        Explainer(model, preprocessing={"scale": 1 / 255}, engine="graph")
+        .info.inputs[0]
+        .accepts_images
+    )
 
 
 class Noisy(layers.Layer):
@@ -253,11 +303,22 @@ class Reversing(layers.Layer):
     [
         (lambda: [layers.Flatten(), layers.Dense(3)], "nothing for Grad-CAM to show"),
         (
-            lambda: [zoo.conv(), layers.Flatten(), layers.Lambda(tf.stop_gradient), layers.Dense(3)],
+            lambda: [
+                zoo.conv(),
+                layers.Flatten(),
+                layers.Lambda(tf.stop_gradient),
+                layers.Dense(3),
+            ],
             "nothing for Grad-CAM to show",
         ),
-        (lambda: [zoo.conv(), Noisy(name="mc"), *zoo.classify()], "layer 'mc' draws random numbers"),
-        (lambda: [zoo.conv(), layers.Flatten(), Reversing(), layers.Dense(3)], "tf.custom_gradient comes after it"),
+        (
+            lambda: [zoo.conv(), Noisy(name="mc"), *zoo.classify()],
+            "layer 'mc' draws random numbers",
+        ),
+        (
+            lambda: [zoo.conv(), layers.Flatten(), Reversing(), layers.Dense(3)],
+            "tf.custom_gradient comes after it",
+        ),
     ],
 )
 def test_a_model_that_would_give_a_wrong_or_blank_map_is_refused(steps, message):
@@ -275,13 +336,21 @@ def test_a_model_that_acts_otherwise_when_sizes_are_open_is_refused():
 
 
 def test_a_fixed_batch_size_is_named():
-    steps = [layers.LSTM(3, stateful=True, return_sequences=True), *zoo.classify(layers.GlobalMaxPooling1D)]
-    assert "batches of exactly 4" in refusal(keras.Sequential([keras.Input((8, 2), batch_size=4), *steps]))
+    steps = [
+        layers.LSTM(3, stateful=True, return_sequences=True),
+        *zoo.classify(layers.GlobalMaxPooling1D),
+    ]
+    assert "batches of exactly 4" in refusal(
+        keras.Sequential([keras.Input((8, 2), batch_size=4), *steps])
+    )
 
 
 def test_parallel_branches_are_pointed_out(caplog):
     inputs = keras.Input(zoo.IMAGE)
-    towers = [zoo.through(inputs, zoo.conv(name), layers.GlobalMaxPooling2D()) for name in ("left", "right")]
+    towers = [
+        zoo.through(inputs, zoo.conv(name), layers.GlobalMaxPooling2D())
+        for name in ("left", "right")
+    ]
     model = keras.Model(inputs, zoo.through(towers, *zoo.classify(layers.Concatenate)))
     shown = Explainer(model, engine="graph").info.default_layer
     (hidden,) = {"left", "right"} - {shown}

@@ -51,7 +51,9 @@ def save_strings_in_a_loop(vocabulary, path):
 
     @tf.function(input_signature=[tf.TensorSpec([None, 8], tf.int64)])
     def run(words):
-        return classify(tf.map_fn(lambda row: module.table.lookup(tf.strings.as_string(row)), words))
+        return classify(
+            tf.map_fn(lambda row: module.table.lookup(tf.strings.as_string(row)), words)
+        )
 
     tf.saved_model.save(module, path, signatures=run)
 
@@ -61,7 +63,9 @@ def save_as_tensorflow_1(vocabulary, path):
     with tf.Graph().as_default(), v1.Session() as session:
         words = v1.placeholder(tf.int64, [None, 8])
         scores = classify(table_of(np.int64(vocabulary)).lookup(words))
-        v1.saved_model.simple_save(session, path, {"words": words}, {"scores": scores}, v1.tables_initializer())
+        v1.saved_model.simple_save(
+            session, path, {"words": words}, {"scores": scores}, v1.tables_initializer()
+        )
 
 
 SAVERS = {

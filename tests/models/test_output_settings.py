@@ -17,12 +17,21 @@ def outputs_client(tmp_path_factory):
     hidden = layers.Conv1D(4, 3, name="late")(layers.Conv1D(4, 3, name="early")(inputs))
     pooled = layers.GlobalAveragePooling1D()(hidden)
     faint = keras.initializers.Constant(1e-4)
-    heads = {name: layers.Dense(1, "sigmoid", kernel_initializer=faint, bias_initializer="ones") for name in "ab"}
+    heads = {
+        name: layers.Dense(1, "sigmoid", kernel_initializer=faint, bias_initializer="ones")
+        for name in "ab"
+    }
     folder = tmp_path_factory.mktemp("outputs")
-    keras.Model(inputs, {name: head(pooled) for name, head in heads.items()}).save(folder / "two.keras")
+    keras.Model(inputs, {name: head(pooled) for name, head in heads.items()}).save(
+        folder / "two.keras"
+    )
     tables = {
         "merged": {**TOP_LEVEL, "outputs": {"a": {"labels": ["no", "yes"]}}},
-        "overridden": {**TOP_LEVEL, "output": "b", "outputs": {"b": {"threshold": 0.5, "layer": "late"}}},
+        "overridden": {
+            **TOP_LEVEL,
+            "output": "b",
+            "outputs": {"b": {"threshold": 0.5, "layer": "late"}},
+        },
         "regression": {"task": "regression", "outputs": {"a": {"layer": "early"}}},
         "target": {"default_target": 0, "outputs": {"a": {"layer": "early"}}},
     }
@@ -41,10 +50,15 @@ def outputs_client(tmp_path_factory):
         ("target", None, (0, None, "early")),
     ],
 )
-def test_the_default_outputs_table_adds_to_the_top_level_keys(outputs_client, model, output, expected):
+def test_the_default_outputs_table_adds_to_the_top_level_keys(
+    outputs_client, model, output, expected
+):
     result = outputs_client.explain(model, noise(16, 2), output=output)
     assert (result.target, result.label, result.layer) == expected
 
 
 def test_the_task_is_merged_too(outputs_client):
-    assert [output.task for output in outputs_client.get_model("regression").outputs] == ["regression", "binary"]
+    assert [output.task for output in outputs_client.get_model("regression").outputs] == [
+        "regression",
+        "binary",
+    ]

@@ -25,29 +25,45 @@ def copying(size=1, padding="valid", rank=2, name=None):
     """A convolution that passes on the centre of its window."""
     kernel = np.pad(np.ones([1] * (rank + 2)), [[size // 2]] * rank + [[0]] * 2)
     kind = getattr(layers, f"Conv{rank}D")
-    return kind(1, size, padding=padding, kernel_initializer=keras.initializers.Constant(kernel), name=name)
+    return kind(
+        1, size, padding=padding, kernel_initializer=keras.initializers.Constant(kernel), name=name
+    )
 
 
 # Each leaves the pixel at (9, 14) of a (16, 24) image in one cell of its own.
 SHARP = {
     "crop": (FIXED, lambda: [layers.Cropping2D(((6, 1), (0, 8)))]),
-    "crop_after_a_filter": (FIXED, lambda: [copying(3, "same"), layers.Cropping2D(((8, 0), (4, 0)))]),
+    "crop_after_a_filter": (
+        FIXED,
+        lambda: [copying(3, "same"), layers.Cropping2D(((8, 0), (4, 0)))],
+    ),
     "pad": (FIXED, lambda: [layers.ZeroPadding2D(((0, 9), (7, 0))), copying(3, "same")]),
     "pad_for_a_filter": (FIXED, lambda: [layers.ZeroPadding2D(3), copying(7)]),
     "pad_and_crop": (
         FIXED,
-        lambda: [layers.ZeroPadding2D(((5, 0), (0, 0))), copying(), layers.Cropping2D(((5, 0), (2, 0)))],
+        lambda: [
+            layers.ZeroPadding2D(((5, 0), (0, 0))),
+            copying(),
+            layers.Cropping2D(((5, 0), (2, 0))),
+        ],
     ),
     "flip_crop_turn": (
         FIXED,
-        lambda: [layers.Lambda(lambda x: x[:, ::-1]), layers.Cropping2D(((3, 0), (0, 0))), layers.Permute((2, 1, 3))],
+        lambda: [
+            layers.Lambda(lambda x: x[:, ::-1]),
+            layers.Cropping2D(((3, 0), (0, 0))),
+            layers.Permute((2, 1, 3)),
+        ],
     ),
     "upsample": (FIXED, lambda: [copying(), layers.UpSampling2D((2, 3))]),
     "letterbox": (FIXED, lambda: [layers.Resizing(24, 24, pad_to_aspect_ratio=True)]),
     "crop_of_any_size": (OPEN, lambda: [layers.Cropping2D(((4, 0), (0, 3)))]),
     "crop_to_a_square": (OPEN, lambda: [layers.Resizing(16, 16, crop_to_aspect_ratio=True)]),
     "flip_of_any_size": (OPEN, lambda: [copying(5), layers.Lambda(lambda x: x[:, :1:-1])]),
-    "roll_and_filter": (FIXED, lambda: [layers.Lambda(lambda x: tf.roll(x, (-4, 15), (1, 2))), copying(3)]),
+    "roll_and_filter": (
+        FIXED,
+        lambda: [layers.Lambda(lambda x: tf.roll(x, (-4, 15), (1, 2))), copying(3)],
+    ),
 }
 
 
@@ -58,18 +74,28 @@ def spiked(name):
 
 def keras_2_centre_crop():
     old = tf_keras.layers
-    steps = [old.CenterCrop(10, 12), old.Conv2D(1, 1, kernel_initializer="ones"), old.GlobalAveragePooling2D()]
+    steps = [
+        old.CenterCrop(10, 12),
+        old.Conv2D(1, 1, kernel_initializer="ones"),
+        old.GlobalAveragePooling2D(),
+    ]
     return tf_keras.Sequential([tf_keras.Input(FIXED), *steps])
 
 
 def unpadded():
     """Its 4 x 5 cells are centred on 10.5 + 8 i: each block moves the first by 1.5 of its own steps."""
     blocks = [step for _ in range(3) for step in (copying(3), layers.MaxPooling2D())]
-    return zoo.stack((46, 58, 1), *blocks, copying(name="features"), layers.GlobalAveragePooling2D())
+    return zoo.stack(
+        (46, 58, 1), *blocks, copying(name="features"), layers.GlobalAveragePooling2D()
+    )
 
 
 def padded():
-    steps = [zoo.conv(padding="same", strides=2), zoo.conv("features", padding="same"), *zoo.classify()]
+    steps = [
+        zoo.conv(padding="same", strides=2),
+        zoo.conv("features", padding="same"),
+        *zoo.classify(),
+    ]
     return enliven(zoo.stack((None, None, 1), *steps), None)
 
 
@@ -83,13 +109,17 @@ def u_net():
     skip = copying(3, rank=1)(series := keras.Input((40, 1)))
     deep = zoo.through(skip, layers.MaxPooling1D(), copying(3, rank=1), layers.UpSampling1D())
     joined = layers.Concatenate()([deep, layers.Cropping1D((3, 1))(skip)])
-    features = layers.Conv1D(1, 1, kernel_initializer=keras.initializers.Constant(np.array([[[0], [1.0]]])))(joined)
+    features = layers.Conv1D(
+        1, 1, kernel_initializer=keras.initializers.Constant(np.array([[[0], [1.0]]]))
+    )(joined)
     return keras.Model(series, layers.GlobalAveragePooling1D()(features))
 
 
 def convolutional_lstm():
     steps = [layers.ConvLSTM2D(3, (3, 5), return_sequences=True, name="features")]
-    return enliven(zoo.stack((3, 8, 12, 1), *steps, *zoo.classify(layers.GlobalAveragePooling3D)), None)
+    return enliven(
+        zoo.stack((3, 8, 12, 1), *steps, *zoo.classify(layers.GlobalAveragePooling3D)), None
+    )
 
 
 OTHERS = [keras_2_centre_crop, unpadded, padded, warped, u_net, convolutional_lstm]
@@ -136,7 +166,11 @@ def test_a_spike_stays_where_it_is(client, name):
 
 @pytest.mark.parametrize(
     ("name", "seen"),
-    [("crop", np.s_[6:15, :16]), ("crop_of_any_size", np.s_[4:, :21]), ("crop_to_a_square", np.s_[:, 4:20])],
+    [
+        ("crop", np.s_[6:15, :16]),
+        ("crop_of_any_size", np.s_[4:, :21]),
+        ("crop_to_a_square", np.s_[:, 4:20]),
+    ],
 )
 @pytest.mark.parametrize("align", [None, "field", "stretch", "ends"])
 def test_what_a_crop_hides_gets_no_heat(client, name, seen, align):
@@ -171,7 +205,10 @@ def test_a_padded_model_is_stretched_and_its_field_follows_its_size(client, size
     assert result.options.align == "stretch"
     assert_close(result.heatmap, stretch(cells, size))
     first = 1 - size[0] % 2  # An even size is padded at its end alone.
-    assert_close(client.explain("padded", sample, align="field").heatmap, at_centres(cells, size, [(first, 2)] * 2))
+    assert_close(
+        client.explain("padded", sample, align="field").heatmap,
+        at_centres(cells, size, [(first, 2)] * 2),
+    )
 
 
 def test_the_branch_with_the_smallest_field_decides(client):
@@ -189,7 +226,11 @@ def test_a_map_that_cannot_be_placed_is_not_stretched(client):
     Image.new("L", (48, 32), 9).save(photo := io.BytesIO(), "PNG")
     for sample in (np.ones((32, 48)), photo.getvalue()):
         result = client.explain("warped", sample, align="stretch")
-        assert (result.options.resize, result.options.align, result.maps[0].axes) == (False, None, ())
+        assert (result.options.resize, result.options.align, result.maps[0].axes) == (
+            False,
+            None,
+            (),
+        )
         assert result.heatmap.shape == (16, 24)
 
 
@@ -207,7 +248,9 @@ def test_regions_follow_the_field_through_a_crop_of_a_photo(client):
 def test_a_picture_follows_the_field(client, resize):
     """The cell at (18.5, 10.5) would be stretched to (16.75, 5.3). A picture of a flat sample shows only the heat."""
     result = client.explain("unpadded", spike((46, 58, 1), 18, 10), resize=resize)
-    picture = np.asarray(Image.open(io.BytesIO(draw(result, np.zeros((46, 58, 1))))).convert("L"))[48:]
+    picture = np.asarray(Image.open(io.BytesIO(draw(result, np.zeros((46, 58, 1))))).convert("L"))[
+        48:
+    ]
     rows, columns = np.nonzero(picture >= picture.max() - 1)
     assert rows.mean() / picture.shape[0] * 46 - 0.5 == pytest.approx(18.5, abs=0.7)
     assert columns.max() / picture.shape[1] * 58 - 0.5 == pytest.approx(10.5, abs=0.7)

@@ -19,7 +19,13 @@ from tests.support.networks import noise
 from tests.support.serving import serving
 
 MEAN, STD = [0.4, 0.5, 0.6], [0.2, 0.25, 0.3]
-TIMM = {"input_size": [3, 32, 32], "interpolation": "bicubic", "crop_pct": 0.875, "mean": MEAN, "std": STD}
+TIMM = {
+    "input_size": [3, 32, 32],
+    "interpolation": "bicubic",
+    "crop_pct": 0.875,
+    "mean": MEAN,
+    "std": STD,
+}
 PHOTO = np.random.default_rng(0).integers(0, 256, (90, 139, 3), np.uint8)
 
 
@@ -33,7 +39,9 @@ def write_timm_preset(folder, **config):
     weights = {"fc.weight": noise(3, 512), "fc.bias": noise(3)}
 
     def add(convolution, norm, inputs, outputs, size):
-        weights[f"{convolution}.weight"] = noise(outputs, inputs, size, size) / np.float32(size * inputs**0.5)
+        weights[f"{convolution}.weight"] = noise(outputs, inputs, size, size) / np.float32(
+            size * inputs**0.5
+        )
         for name, value in {"weight": 1, "bias": 0, "running_mean": 0, "running_var": 1}.items():
             weights[f"{norm}.{name}"] = np.full(outputs, value, np.float32)
 
@@ -45,7 +53,9 @@ def write_timm_preset(folder, **config):
             add(f"{name}.conv1", f"{name}.bn1", width if block else inputs, width, 3)
             add(f"{name}.conv2", f"{name}.bn2", width, width, 3)
     save_file(weights, folder / "model.safetensors")
-    (folder / "config.json").write_text(json.dumps({"architecture": "resnet18", "num_classes": 3, **config}))
+    (folder / "config.json").write_text(
+        json.dumps({"architecture": "resnet18", "num_classes": 3, **config})
+    )
 
 
 def test_a_timm_preset_is_served_as_it_was_published(tmp_path):
@@ -67,7 +77,10 @@ def test_a_timm_preset_is_served_as_it_was_published(tmp_path):
     [
         ({}, by_pillow((55, 36), (12, 2, 44, 34))),
         ({"crop_pct": None}, by_pillow((55, 36), (12, 2, 44, 34))),
-        ({"crop_pct": 1.0, "interpolation": "bilinear"}, by_pillow((49, 32), (8, 0, 40, 32), Image.BILINEAR)),
+        (
+            {"crop_pct": 1.0, "interpolation": "bilinear"},
+            by_pillow((49, 32), (8, 0, 40, 32), Image.BILINEAR),
+        ),
         ({"crop_mode": "squash"}, by_pillow((36, 36), (2, 2, 34, 34))),
         ({"input_size": [3, 32, 24]}, by_pillow((56, 36), (16, 2, 40, 34))),
     ],
@@ -82,14 +95,19 @@ def test_timms_ways_to_crop(config, expected):
     ("config", "expected"),
     [
         ({"size": 36, "crop_size": 32}, by_pillow((36, 36), (2, 2, 34, 34))),
-        ({"size": {"height": 40, "width": 36}, "crop_size": 32}, by_pillow((36, 40), (2, 4, 34, 36))),
+        (
+            {"size": {"height": 40, "width": 36}, "crop_size": 32},
+            by_pillow((36, 40), (2, 4, 34, 36)),
+        ),
         ({"size": {"shortest_edge": 36}, "crop_size": 32}, by_pillow((55, 36), (11, 2, 43, 34))),
         ({"size": {"shortest_edge": 32}, "crop_pct": 0.875}, by_pillow((55, 36), (11, 2, 43, 34))),
     ],
     ids=["one size", "two sizes", "shortest edge", "fraction"],
 )
 def test_transformers_ways_to_crop(config, expected):
-    settings = presets._from_image_processor({"do_center_crop": True, "resample": 3, **config}, (32, 32))
+    settings = presets._from_image_processor(
+        {"do_center_crop": True, "resample": 3, **config}, (32, 32)
+    )
     np.testing.assert_array_equal(Preprocessor(settings, 3).fit(PHOTO, settings.size)[0], expected)
 
 
@@ -105,7 +123,9 @@ def test_a_thin_strip_is_not_resized_whole():
 def test_floats_are_cropped_as_bytes_are_but_not_rounded():
     preprocessor = Preprocessor(presets._from_timm(TIMM), 3)
     pixels, _ = preprocessor.fit(PHOTO / 255, (32, 32))
-    assert np.abs(255 * pixels - by_pillow((55, 36), (12, 2, 44, 34))).max() < 1.5  # Pillow rounds once for each axis.
+    assert (
+        np.abs(255 * pixels - by_pillow((55, 36), (12, 2, 44, 34))).max() < 1.5
+    )  # Pillow rounds once for each axis.
 
 
 @pytest.mark.parametrize("config", [{"crop_mode": "border"}, {"crop_pct": 1.15}])
@@ -120,7 +140,9 @@ def test_a_preset_without_its_classifiers_weights_is_refused(tmp_path):
     assert "no task.weights.h5, so its last layers would be random" in refusal(tmp_path)
     shutil.copy(tmp_path / "model.weights.h5", tmp_path / "task.weights.h5")
     assert "could not be loaded" in refusal(tmp_path)
-    (tmp_path / "task.json").write_text(json.dumps({"registered_name": "keras_hub>DeepLabV3ImageSegmenter"}))
+    (tmp_path / "task.json").write_text(
+        json.dumps({"registered_name": "keras_hub>DeepLabV3ImageSegmenter"})
+    )
     assert "DeepLabV3ImageSegmenter, not of an image classifier" in refusal(tmp_path)
 
 
@@ -140,7 +162,9 @@ def test_a_converted_preset_without_a_classifier_is_refused(tmp_path, config):
 @pytest.fixture(scope="module")
 def retinanet():
     """As published: any size, and a preprocessor that pads."""
-    encoder = keras_hub.models.ResNetBackbone([64], [3], [64, 8, 8], [1, 1, 1], [1, 2, 2], "basic_block")
+    encoder = keras_hub.models.ResNetBackbone(
+        [64], [3], [64, 8, 8], [1, 1, 1], [1, 2, 2], "basic_block"
+    )
     backbone = keras_hub.models.RetinaNetBackbone(encoder, min_level=3, max_level=4, use_p5=True)
     converter = keras_hub.layers.RetinaNetImageConverter(
         image_size=(32, 32), scale=1 / 255, crop_to_aspect_ratio=False, pad_to_aspect_ratio=True
@@ -170,8 +194,13 @@ def test_a_detector_is_refused_unless_its_task_is_set(retinanet, tmp_path, form,
     assert "set `task`" in message
 
     photo = PHOTO[:32, :48]
-    result = Explainer(source, shapes=[photo.shape], engine="graph", deterministic=True, **settings).explain(photo)
-    assert_close(result.named_outputs["cls_logits"], np.asarray(retinanet(photo[None] / 255)["cls_logits"])[0])
+    result = Explainer(
+        source, shapes=[photo.shape], engine="graph", deterministic=True, **settings
+    ).explain(photo)
+    assert_close(
+        result.named_outputs["cls_logits"],
+        np.asarray(retinanet(photo[None] / 255)["cls_logits"])[0],
+    )
 
 
 def test_a_detector_inside_another_model_is_refused(retinanet):
@@ -180,7 +209,9 @@ def test_a_detector_inside_another_model_is_refused(retinanet):
 
 
 def test_detectors_are_known_by_package_and_class():
-    from_keras_cv = type("YOLOV8Detector", (), {"__module__": "keras_cv.src.models.object_detection.yolo_v8"})
+    from_keras_cv = type(
+        "YOLOV8Detector", (), {"__module__": "keras_cv.src.models.object_detection.yolo_v8"}
+    )
     assert detectors.is_detector(type("Subclass", (from_keras_cv,), {}))
     assert detectors.is_detector(keras_hub.models.DFineObjectDetector)
     assert not detectors.is_detector(type("RetinaNet", (), {}))  # Someone's classifier of retinas.

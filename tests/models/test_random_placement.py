@@ -22,7 +22,9 @@ def served(request, tmp_path_factory):
 
 
 def centre_of(heatmap):
-    return np.array([(heatmap * steps).sum() / heatmap.sum() for steps in np.indices(heatmap.shape)])
+    return np.array(
+        [(heatmap * steps).sum() / heatmap.sum() for steps in np.indices(heatmap.shape)]
+    )
 
 
 def test_each_cell_is_drawn_within_half_a_cell_of_the_centre_of_its_support(served):
@@ -33,7 +35,9 @@ def test_each_cell_is_drawn_within_half_a_cell_of_the_centre_of_its_support(serv
         stack = stacks.stack(seed)
         chance = np.random.default_rng(seed)
         for _ in range(4):
-            cell = tuple(int(chance.integers(count // 3, count - count // 3)) for count in stack.cells)
+            cell = tuple(
+                int(chance.integers(count // 3, count - count // 3)) for count in stack.cells
+            )
             support = stack.support(cell)
             if support is None or support[0].min() < 4 or (stack.shape - support[1]).min() < 5:
                 continue  # Padding cuts its support short.
@@ -41,7 +45,11 @@ def test_each_cell_is_drawn_within_half_a_cell_of_the_centre_of_its_support(serv
             mask[cell] = 1
             for align in (None, "field"):
                 result = client.explain(
-                    f"stack_{seed}", np.ones((*stack.shape, 1)), mask=mask, method="hirescam", align=align
+                    f"stack_{seed}",
+                    np.ones((*stack.shape, 1)),
+                    mask=mask,
+                    method="hirescam",
+                    align=align,
                 )
                 assert result.heatmap.shape == stack.shape, (seed, stack.steps)
                 error = np.abs(centre_of(result.heatmap) - np.mean(support, axis=0))

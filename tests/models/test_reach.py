@@ -17,7 +17,9 @@ PADDED = np.where(np.arange(32)[:, None] < 20, SERIES, 0)
 
 
 def features(**options):
-    return layers.Conv1D(6, 3, activation="softplus", name="features", **{"padding": "same", **options})
+    return layers.Conv1D(
+        6, 3, activation="softplus", name="features", **{"padding": "same", **options}
+    )
 
 
 def scores():
@@ -27,15 +29,23 @@ def scores():
 def causal(length):
     hidden = layers.Conv1D(6, 1)(series := keras.Input((length, 3)))
     for rate in (1, 2):
-        branch = layers.Conv1D(6, 3, padding="causal", dilation_rate=rate, activation="tanh")(hidden)
+        branch = layers.Conv1D(6, 3, padding="causal", dilation_rate=rate, activation="tanh")(
+            hidden
+        )
         hidden = layers.Activation("softplus", name=f"block{rate}")(hidden + branch)
     return keras.Model(series, scores()(hidden[:, -1]))
 
 
 def masked_lstm(library, *head):
     kinds = library.layers
-    steps = [kinds.Embedding(8, 4, mask_zero=True), kinds.LSTM(5, return_sequences=True, name="features"), *head]
-    return library.Sequential([library.Input((12,), dtype="int32"), *steps, kinds.Dense(3, "softmax", name="final")])
+    steps = [
+        kinds.Embedding(8, 4, mask_zero=True),
+        kinds.LSTM(5, return_sequences=True, name="features"),
+        *head,
+    ]
+    return library.Sequential(
+        [library.Input((12,), dtype="int32"), *steps, kinds.Dense(3, "softmax", name="final")]
+    )
 
 
 def mask_as_an_input():
@@ -47,13 +57,21 @@ def mask_as_an_input():
 BUILDERS = {
     "causal": lambda: causal(32),
     "causal_of_any_length": lambda: causal(None),
-    "cropped": lambda: zoo.stack((32, 3), features(), layers.Cropping1D((4, 9)), layers.GlobalMaxPooling1D(), scores()),
-    "pooled": lambda: zoo.stack((32, 3), features(), layers.MaxPooling1D(3, 5), layers.GlobalMaxPooling1D(), scores()),
+    "cropped": lambda: zoo.stack(
+        (32, 3), features(), layers.Cropping1D((4, 9)), layers.GlobalMaxPooling1D(), scores()
+    ),
+    "pooled": lambda: zoo.stack(
+        (32, 3), features(), layers.MaxPooling1D(3, 5), layers.GlobalMaxPooling1D(), scores()
+    ),
     "masked_mean": lambda: masked_lstm(keras, layers.GlobalAveragePooling1D()),
     "masked_maximum": lambda: masked_lstm(keras, layers.GlobalMaxPooling1D()),
     "masked_in_keras_2": lambda: masked_lstm(tf_keras, tf_keras.layers.GlobalMaxPooling1D()),
     "masked_head": lambda: zoo.stack(
-        (32, 3), layers.Masking(), layers.Dense(6, "softplus", name="features"), layers.GRU(4), scores()
+        (32, 3),
+        layers.Masking(),
+        layers.Dense(6, "softplus", name="features"),
+        layers.GRU(4),
+        scores(),
     ),
     "mask_as_an_input": mask_as_an_input,
 }
@@ -65,7 +83,10 @@ def built():
     keras.utils.set_random_seed(0)
     tf_keras.utils.set_random_seed(0)
     models = {name: build() for name, build in BUILDERS.items()}
-    return {name: enliven(model, None) if isinstance(model, keras.Model) else model for name, model in models.items()}
+    return {
+        name: enliven(model, None) if isinstance(model, keras.Model) else model
+        for name, model in models.items()
+    }
 
 
 @pytest.fixture(scope="module")
@@ -74,7 +95,11 @@ def client(built, tmp_path_factory):
     for name, model in built.items():
         source = f"{name}.keras" if isinstance(model, keras.Model) else f"{name}.h5"
         model.save(folder / source)
-        settings[name] = {"source": source, "engine": ENGINES.get(name, "graph"), "deterministic": True}
+        settings[name] = {
+            "source": source,
+            "engine": ENGINES.get(name, "graph"),
+            "deterministic": True,
+        }
     settings["mask_as_an_input"]["layer"] = "features"
     with serving(folder, settings) as server:
         yield server.client
@@ -99,7 +124,11 @@ def client(built, tmp_path_factory):
 def test_heat_is_the_textbooks_where_it_can_reach_the_score_and_zero_elsewhere(
     client, built, name, sample, layer, reaching
 ):
-    as_floats = {key: np.float32(value) for key, value in sample.items()} if isinstance(sample, dict) else sample
+    as_floats = (
+        {key: np.float32(value) for key, value in sample.items()}
+        if isinstance(sample, dict)
+        else sample
+    )
     found = gradcam(built[name], as_floats, layer, final="final")
     reaches = np.isin(np.arange(len(found.signed)), reaching)
     assert found.signed.all()
@@ -111,4 +140,6 @@ def test_heat_is_the_textbooks_where_it_can_reach_the_score_and_zero_elsewhere(
 
     against = not (found.signed * reaches > 0).any()
     expected = np.maximum(-found.signed if against else found.signed, 0) * reaches
-    assert_close(client.explain(name, sample, counterfactual=against).heatmap, expected / expected.max())
+    assert_close(
+        client.explain(name, sample, counterfactual=against).heatmap, expected / expected.max()
+    )

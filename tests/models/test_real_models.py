@@ -20,7 +20,10 @@ SOURCES = {
 
 @pytest.fixture(scope="module")
 def client(data, tmp_path_factory):
-    models = {name: {"source": str(data / path), "deterministic": name != "gunpoint"} for name, path in SOURCES.items()}
+    models = {
+        name: {"source": str(data / path), "deterministic": name != "gunpoint"}
+        for name, path in SOURCES.items()
+    }
     with serving(tmp_path_factory.mktemp("real"), models) as server:
         yield server.client
 
@@ -39,7 +42,8 @@ def test_gunpoint_matches_its_authors_published_maps(client, data):
 
 
 @pytest.mark.parametrize(
-    ("name", "layer"), [("ecg", "activation_4"), ("cifar", "activation_6"), ("person", "activation_26")]
+    ("name", "layer"),
+    [("ecg", "activation_4"), ("cifar", "activation_6"), ("person", "activation_26")],
 )
 def test_keras_2_files_match_eager(client, data, name, layer):
     if name == "ecg":
@@ -66,21 +70,36 @@ def test_a_bare_saved_model_matches_its_network_written_out(client, data):
 
     def finish(hidden, layer, number):
         parts = ("moving_mean", "moving_variance", "beta", "gamma")
-        statistics = [weights[f"{numbered('batch_normalization', number)}/{part}"] for part in parts]
-        return tf.nn.relu(tf.nn.batch_normalization(hidden + weights[f"{layer}/bias"], *statistics, 1e-3))
+        statistics = [
+            weights[f"{numbered('batch_normalization', number)}/{part}"] for part in parts
+        ]
+        return tf.nn.relu(
+            tf.nn.batch_normalization(hidden + weights[f"{layer}/bias"], *statistics, 1e-3)
+        )
 
     hidden = finish(tf.nn.conv2d(sample[None], weights["conv2d/kernel"], 2, "SAME"), "conv2d", 0)
     for block in range(4):
         depthwise, pointwise = numbered("depthwise_conv2d", block), f"conv2d_{block + 1}"
-        hidden = tf.nn.depthwise_conv2d(hidden, weights[f"{depthwise}/depthwise_kernel"], [1] * 4, "SAME")
+        hidden = tf.nn.depthwise_conv2d(
+            hidden, weights[f"{depthwise}/depthwise_kernel"], [1] * 4, "SAME"
+        )
         hidden = finish(hidden, depthwise, 2 * block + 1)
-        hidden = finish(tf.nn.conv2d(hidden, weights[f"{pointwise}/kernel"], 1, "SAME"), pointwise, 2 * block + 2)
+        hidden = finish(
+            tf.nn.conv2d(hidden, weights[f"{pointwise}/kernel"], 1, "SAME"),
+            pointwise,
+            2 * block + 2,
+        )
     with tf.GradientTape() as tape:
         tape.watch(hidden)
-        logits = tf.reshape(tf.nn.avg_pool2d(hidden, (25, 5), (25, 5), "VALID"), [1, -1]) @ weights["dense/kernel"]
+        logits = (
+            tf.reshape(tf.nn.avg_pool2d(hidden, (25, 5), (25, 5), "VALID"), [1, -1])
+            @ weights["dense/kernel"]
+        )
         logits += weights["dense/bias"]
         score = tf.reduce_max(logits)
-    expected = np.maximum(hidden[0].numpy() @ tape.gradient(score, hidden).numpy().mean(axis=(0, 1, 2)), 0)
+    expected = np.maximum(
+        hidden[0].numpy() @ tape.gradient(score, hidden).numpy().mean(axis=(0, 1, 2)), 0
+    )
 
     result = client.explain("keywords", sample, resize=False, normalize=False)
     assert result.layer == "activation_8"

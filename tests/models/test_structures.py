@@ -49,7 +49,10 @@ def client(request, built, tmp_path_factory):
         if case.saved:
             built[name].save(folder / source)
         # Batch sizes are left to the sweep, since each is one more compilation.
-        own = {"source": source if case.saved else f"tests.support.zoo:{name}", "deterministic": usual}
+        own = {
+            "source": source if case.saved else f"tests.support.zoo:{name}",
+            "deterministic": usual,
+        }
         engine = USUAL_ENGINES.get(name, "litert") if usual else request.param
         if engine and name not in NOT_FOR_XLA:
             own["engine"] = engine
@@ -72,7 +75,9 @@ def eager_functions():
 def test_the_map_matches_eager(client, built, name, eager_functions):
     case = zoo.CASES[name]
     model = case.twin() if case.twin else built[name]
-    for weight, value in zip(model.weights, built[name].get_weights(), strict=True) if case.twin else ():
+    for weight, value in (
+        zip(model.weights, built[name].get_weights(), strict=True) if case.twin else ()
+    ):
         weight.assign(value.reshape(weight.shape))
     expected = gradcam(model, case.sample, case.layer, **{"final": "final", **case.reference})
     # A random model's map may be blank; then the opposite one is not.
@@ -85,16 +90,22 @@ def test_the_map_matches_eager(client, built, name, eager_functions):
     assert_close(result.named_outputs[result.options.output], expected.outputs)
     for resized in client.explain_batch(name, [case.sample] * 3, align="stretch", **options):
         assert_close(resized.heatmap, stretch(raw / raw.max(), case.size))
-    for method in ("hirescam", "ablationcam"):  # One needs each gradient in its place, the other each channel.
+    for method in (
+        "hirescam",
+        "ablationcam",
+    ):  # One needs each gradient in its place, the other each channel.
         signed, _ = signed_map(client.explain, name, case.sample, method=method, **case.options)
         assert_close(signed, by_method(method, expected))
 
 
 def test_further_classes_read_the_same_skip_connection(client, built):
     sample = zoo.CASES["skip_around_the_layer"].sample
-    maps = client.explain("skip_around_the_layer", sample, top_k=4, resize=False, normalize=False).maps
+    maps = client.explain(
+        "skip_around_the_layer", sample, top_k=4, resize=False, normalize=False
+    ).maps
     expected = [
-        gradcam(built["skip_around_the_layer"], sample, "features", final="final", target=m.target) for m in maps
+        gradcam(built["skip_around_the_layer"], sample, "features", final="final", target=m.target)
+        for m in maps
     ]
     assert_close(np.stack([one.heatmap for one in maps]), np.stack([one.raw for one in expected]))
 
@@ -135,8 +146,16 @@ def test_the_task_is_detected(client, name, task):
         ("keras_2_tokens_and_gru", {"sample": np.full(30, 1.5)}, "whole numbers from 0 to 49"),
         ("bytes_in", {"sample": np.full(zoo.IMAGE, 256)}, "uint8 values but got 256"),
         ("image_and_table", {"sample": np.zeros(zoo.IMAGE)}, "each must be named"),
-        ("image_and_table", {"sample": {"image": np.zeros(zoo.IMAGE)}}, "as many samples for each input"),
-        ("any_height_and_width", {"sample": np.zeros((3, 3, 3))}, r"shape \(3, 3, 3\)|nothing at all"),
+        (
+            "image_and_table",
+            {"sample": {"image": np.zeros(zoo.IMAGE)}},
+            "as many samples for each input",
+        ),
+        (
+            "any_height_and_width",
+            {"sample": np.zeros((3, 3, 3))},
+            r"shape \(3, 3, 3\)|nothing at all",
+        ),
     ],
 )
 def test_what_cannot_be_answered_is_refused(client, name, change, message):

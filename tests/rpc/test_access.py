@@ -23,14 +23,24 @@ def credentials(signer=AUTHORITY):
 @pytest.fixture(scope="module")
 def files(tmp_path_factory):
     files, own = tmp_path_factory.mktemp("tls"), AUTHORITY.issue_cert("127.0.0.1")
-    for name, pem in (("cert", own.cert_chain_pems[0]), ("key", own.private_key_pem), ("ca", AUTHORITY.cert_pem)):
+    for name, pem in (
+        ("cert", own.cert_chain_pems[0]),
+        ("key", own.private_key_pem),
+        ("ca", AUTHORITY.cert_pem),
+    ):
         pem.write_to_path(files / name)
-    (files / "tokens").write_bytes(b"\xef\xbb\xbffirst-secret\r\n#old-secret\r\n\r\n second-secret \r\n")
+    (files / "tokens").write_bytes(
+        b"\xef\xbb\xbffirst-secret\r\n#old-secret\r\n\r\n second-secret \r\n"
+    )
     return files
 
 
 def guarded(folder, files, **flags):
-    arguments = [part for flag, name in flags.items() for part in (f"--{flag.replace('_', '-')}", str(files / name))]
+    arguments = [
+        part
+        for flag, name in flags.items()
+        for part in (f"--{flag.replace('_', '-')}", str(files / name))
+    ]
     model = {"source": str(folder / "series.keras"), "engine": "graph", "deterministic": True}
     return serving(files, {"m": model}, *arguments, "--log-requests")
 
@@ -38,11 +48,15 @@ def guarded(folder, files, **flags):
 def test_tls_and_tokens(folder, files):
     with guarded(folder, files, tls_cert="cert", tls_key="key", token_file="tokens") as server:
         for token in ("first-secret", "second-secret"):
-            with gradserve.Client(server.address, token=token, credentials=credentials(None)) as client:
+            with gradserve.Client(
+                server.address, token=token, credentials=credentials(None)
+            ) as client:
                 assert client.explain("m", SERIES).request_id in server.log
                 assert next(client.explain_stream("m", [SERIES])).error is None
         for token in (None, "wrong-secret", "first-secre", "#old-secret"):
-            with gradserve.Client(server.address, token=token, credentials=credentials(None)) as client:
+            with gradserve.Client(
+                server.address, token=token, credentials=credentials(None)
+            ) as client:
                 for call in (
                     lambda: client.explain("m", SERIES),
                     lambda: list(client.explain_stream("m", [SERIES])),
@@ -53,7 +67,9 @@ def test_tls_and_tokens(folder, files):
         with pytest.raises(gradserve.Unavailable):
             server.client.list_models()  # Without TLS.
         with grpc.secure_channel(server.address, credentials(None)) as channel:
-            health = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(service="m"))
+            health = health_pb2_grpc.HealthStub(channel).Check(
+                health_pb2.HealthCheckRequest(service="m")
+            )
         assert health.status == health_pb2.HealthCheckResponse.SERVING
         assert metric(server, "gradserve_refusals_total", reason="unauthenticated") == 12
         assert "secre" not in server.log

@@ -24,23 +24,43 @@ def spoiled(value):
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
-        ({"sample": SERIES.T}, InvalidArgument, r"takes \(64, 3\) per sample but got \(3, 64\). Transpose"),
+        (
+            {"sample": SERIES.T},
+            InvalidArgument,
+            r"takes \(64, 3\) per sample but got \(3, 64\). Transpose",
+        ),
         ({"sample": SERIES[:, 0]}, InvalidArgument, r"takes \(64, 3\) per sample but got \(64,\)"),
         ({"sample": 1.0}, InvalidArgument, r"but got \(\)"),
         ({"sample": [SERIES, SERIES]}, InvalidArgument, "holds 2 samples and not 1"),
         ({"sample": SERIES * 1j}, InvalidArgument, "complex64"),
         ({"sample": "photo.jpg"}, InvalidArgument, "an image file's bytes"),
         ({"sample": [[1], [1, 2]]}, InvalidArgument, "not a rectangular array"),
-        ({"sample": spoiled(np.nan)}, InvalidArgument, r"finite float32 values but got nan at \(5, 1\)"),
+        (
+            {"sample": spoiled(np.nan)},
+            InvalidArgument,
+            r"finite float32 values but got nan at \(5, 1\)",
+        ),
         ({"sample": spoiled(-np.inf)}, InvalidArgument, "but got -inf"),
         ({"sample": spoiled(1e300)}, InvalidArgument, r"but got 1e\+300"),
         ({"sample": {"serie": SERIES}}, InvalidArgument, "no input 'serie'. Choose from 'series'"),
         ({"sample": b"\xff\xd8"}, InvalidArgument, "not an image. Send a tensor"),
         ({"model": "image", "sample": b"\xff\xd8"}, InvalidArgument, "Add `preprocessing`"),
-        ({"model": "open", "sample": SERIES}, InvalidArgument, r"takes \(any, 1\) per sample but got \(64, 3\)"),
+        (
+            {"model": "open", "sample": SERIES},
+            InvalidArgument,
+            r"takes \(any, 1\) per sample but got \(64, 3\)",
+        ),
         ({"model": "open", "sample": np.zeros((0, 1))}, InvalidArgument, "empty tensor"),
-        ({"model": "open", "sample": np.zeros(2)}, InvalidArgument, r"cannot run on a sample of shape \(2, 1\)"),
-        ({"model": "open", "sample": np.zeros(100_001)}, ResourceExhausted, "limits.open_positions"),
+        (
+            {"model": "open", "sample": np.zeros(2)},
+            InvalidArgument,
+            r"cannot run on a sample of shape \(2, 1\)",
+        ),
+        (
+            {"model": "open", "sample": np.zeros(100_001)},
+            ResourceExhausted,
+            "limits.open_positions",
+        ),
         ({"model": "seris"}, NotFound, "no model 'seris'. Closest: 'series'"),
         ({"model": "x" * 100_000}, NotFound, r"no model 'x+\.\.\.'"),
         ({"model": ""}, InvalidArgument, "names no model"),
@@ -57,7 +77,11 @@ def spoiled(value):
         ({"model": "image", "target": "cow"}, InvalidArgument, "no label 'cow'. Choose from 'ant'"),
         ({"top_k": 0}, InvalidArgument, "top_k from 1 to 4 but got 0"),
         ({"top_k": 5}, InvalidArgument, "top_k from 1 to 4 but got 5"),
-        ({"model": "image", "sample": noise(20, 28, 3), "top_k": 5}, ResourceExhausted, "limits.top_k"),
+        (
+            {"model": "image", "sample": noise(20, 28, 3), "top_k": 5},
+            ResourceExhausted,
+            "limits.top_k",
+        ),
         ({"sample": np.zeros(2**21 + 1, np.uint8)}, ResourceExhausted, "limits.message_bytes"),
         ({"top_k": 2, "target": 1}, InvalidArgument, "both target and top_k"),
         ({"method": "gradcom"}, InvalidArgument, "no method 'gradcom'.*'gradcam'"),
@@ -91,7 +115,10 @@ def test_a_bad_batch(client, model, batch, error, message):
 @pytest.mark.parametrize(
     ("entry", "message"),
     [
-        ({"tensor": {"dtype": 1, "shape": [64, 3], "data": bytes(10)}}, r"\(64, 3\) takes 768 bytes but got 10"),
+        (
+            {"tensor": {"dtype": 1, "shape": [64, 3], "data": bytes(10)}},
+            r"\(64, 3\) takes 768 bytes but got 10",
+        ),
         ({"tensor": {"shape": [64, 3], "data": bytes(768)}}, "Set a DataType"),
         ({"tensor": {"dtype": 99, "shape": [64, 3], "data": bytes(768)}}, "dtype 99"),
         ({"tensor": {"dtype": 1, "shape": [-64, -3], "data": bytes(768)}}, "cannot be negative"),
@@ -107,10 +134,15 @@ def test_a_bad_tensor(server, entry, message):
 
 
 @settings(max_examples=200)
-@given(edits=st.lists(st.tuples(st.integers(0, 60), st.integers(0, 255)), max_size=4), from_end=st.booleans())
+@given(
+    edits=st.lists(st.tuples(st.integers(0, 60), st.integers(0, 255)), max_size=4),
+    from_end=st.booleans(),
+)
 def test_a_damaged_message_is_never_the_servers_fault(server, edits, from_end):
     options = pb.Options(layer="features", top_k=2, score="logit", resize=True, tile_channels=True)
-    content = bytearray(request("series", SERIES, options=options, request_id="id").SerializeToString())
+    content = bytearray(
+        request("series", SERIES, options=options, request_id="id").SerializeToString()
+    )
     for place, value in edits:
         content[-1 - place if from_end else place] = value
     call = server.channel.unary_unary("/gradserve.v1.ExplainService/Explain").future(bytes(content))

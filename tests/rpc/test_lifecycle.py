@@ -31,20 +31,39 @@ def gated_model():
 
 
 def test_from_loading_to_shutdown(tmp_path):
-    model = {"source": f"{__name__}:gated_model", "engine": "graph", "deterministic": True, "trust_code": True}
+    model = {
+        "source": f"{__name__}:gated_model",
+        "engine": "graph",
+        "deterministic": True,
+        "trust_code": True,
+    }
     (tmp_path / "s.toml").write_text(
         tomli_w.dumps({"models": {"m": model}, "limits": {"queue_requests": 2, "streams": 2}})
     )
     address, metrics_address = free_address(), free_address()
-    arguments = ["--config", str(tmp_path / "s.toml"), "--listen", address, "--metrics-listen", metrics_address]
-    server = ChildServer(*arguments, "--log-format", "json", environment={"GATE_FOLDER": str(tmp_path)})
+    arguments = [
+        "--config",
+        str(tmp_path / "s.toml"),
+        "--listen",
+        address,
+        "--metrics-listen",
+        metrics_address,
+    ]
+    server = ChildServer(
+        *arguments, "--log-format", "json", environment={"GATE_FOLDER": str(tmp_path)}
+    )
     try:
         with grpc.insecure_channel(address, [("grpc.max_reconnect_backoff_ms", 200)]) as channel:
             check_loading(channel)
-            assert [probe(f"http://{metrics_address}", path) for path in ("/livez", "/readyz")] == [200, 503]
+            assert [probe(f"http://{metrics_address}", path) for path in ("/livez", "/readyz")] == [
+                200,
+                503,
+            ]
             (tmp_path / "loaded").touch()
             server.__enter__()
-            assert [probe(server.metrics_url, path) for path in ("/livez", "/readyz", "/other")] == [200, 200, 404]
+            assert [
+                probe(server.metrics_url, path) for path in ("/livez", "/readyz", "/other")
+            ] == [200, 200, 404]
             check_internal_error(server)
             check_overload_and_shutdown(server, ExplainServiceStub(channel), tmp_path)
     finally:
@@ -52,10 +71,15 @@ def test_from_loading_to_shutdown(tmp_path):
 
 
 def check_loading(channel):
-    health = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(), wait_for_ready=True, timeout=60)
+    health = health_pb2_grpc.HealthStub(channel).Check(
+        health_pb2.HealthCheckRequest(), wait_for_ready=True, timeout=60
+    )
     assert health.status == health_pb2.HealthCheckResponse.NOT_SERVING
     call = ExplainServiceStub(channel).Explain.future(request("m", SERIES))
-    assert (call.code().name, call.details()) == ("UNAVAILABLE", "Model 'm' has not loaded yet. Try again shortly.")
+    assert (call.code().name, call.details()) == (
+        "UNAVAILABLE",
+        "Model 'm' has not loaded yet. Try again shortly.",
+    )
 
 
 def check_internal_error(server):
@@ -63,7 +87,9 @@ def check_internal_error(server):
         with pytest.raises(gradserve.Internal) as raised:
             client.explain("", BROKEN)
         assert "private detail" not in str(raised.value)
-        (logged,) = (json.loads(line) for line in server.log.splitlines() if "private detail" in line)
+        (logged,) = (
+            json.loads(line) for line in server.log.splitlines() if "private detail" in line
+        )
         assert logged["request_id"] in str(raised.value)
         assert client.explain("", SERIES).model == "m"
 
@@ -79,8 +105,13 @@ def check_overload_and_shutdown(server, stub, folder):
     wait_until(lambda: metric(server, "gradserve_queue_depth") == 2)
     refused = stub.Explain.future(request("m", SERIES))
     assert (refused.code().name, "overloaded" in refused.details()) == ("UNAVAILABLE", True)
-    with grpc.insecure_channel(server.address, [("grpc.service_config", SERVICE_CONFIG.read_text())]) as retrying:
-        assert ExplainServiceStub(retrying).Explain.future(request("m", SERIES)).code().name == "UNAVAILABLE"
+    with grpc.insecure_channel(
+        server.address, [("grpc.service_config", SERVICE_CONFIG.read_text())]
+    ) as retrying:
+        assert (
+            ExplainServiceStub(retrying).Explain.future(request("m", SERIES)).code().name
+            == "UNAVAILABLE"
+        )
     assert metric(server, "gradserve_refusals_total", reason="overloaded") == 1 + 5
     cancelled.cancel()
     wait_until(lambda: metric(server, "gradserve_queue_depth") == 1)

@@ -12,7 +12,9 @@ import grpc
 import numpy as np
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
+from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
+    ProtoReflectionDescriptorDatabase,
+)
 
 import gradserve
 from gradserve.v1 import explain_pb2 as pb
@@ -38,18 +40,25 @@ print(json.dumps(struct.unpack("<64f", reply.explanations[0].maps[0].heatmap.dat
 def test_a_freshly_generated_stub_gets_the_same_answer(server, models, tmp_path, pytestconfig):
     protoc = [sys.executable, "-m", "grpc_tools.protoc", f"-I{pytestconfig.rootpath / 'protos'}"]
     subprocess.run(
-        [*protoc, "--python_out=.", "--grpc_python_out=.", "gradserve/v1/explain.proto"], cwd=tmp_path, check=True
+        [*protoc, "--python_out=.", "--grpc_python_out=.", "gradserve/v1/explain.proto"],
+        cwd=tmp_path,
+        check=True,
     )
     (tmp_path / "gradserve/__init__.py").touch()  # Hides our client.
     command = [sys.executable, "-c", BARE_STUB, server.address]
     heatmap = json.loads(
-        subprocess.check_output(command, cwd=tmp_path, input=json.dumps(SERIES.ravel().tolist()), text=True)
+        subprocess.check_output(
+            command, cwd=tmp_path, input=json.dumps(SERIES.ravel().tolist()), text=True
+        )
     )
     np.testing.assert_array_equal(heatmap, server.client.explain("series", SERIES).heatmap)
     assert_close(
         np.array(heatmap),
         over_input(
-            gradcam(models["series"], SERIES, "features", final="final").map, models["series"], "features", (64,)
+            gradcam(models["series"], SERIES, "features", final="final").map,
+            models["series"],
+            "features",
+            (64,),
         ),
     )
 
@@ -59,14 +68,23 @@ def test_a_reply_can_be_audited(server):
     info = server.client.get_model("series")
     assert (reply.request_id, reply.model, reply.model_version) == ("mine", "series", 1)
     assert (reply.fingerprint, reply.engine) == (info.fingerprint, info.engine)
-    resolved = {"layer": "features", "output": "final", "method": "gradcam", "score": "logit", "format": "float32"}
+    resolved = {
+        "layer": "features",
+        "output": "final",
+        "method": "gradcam",
+        "score": "logit",
+        "format": "float32",
+    }
     assert reply.options == pb.Options(normalize=True, resize=True, align="field", **resolved)
     assert len({server.client.explain("series", SERIES).request_id for _ in range(3)}) == 3
 
 
 def test_the_fingerprint_follows_weights_and_settings(client):
     prints = {info.name: info.fingerprint for info in client.list_models()}
-    assert len({prints[name] for name in ("series", "fixed", "binary", "strict", "linear", "logit")}) == 6
+    assert (
+        len({prints[name] for name in ("series", "fixed", "binary", "strict", "linear", "logit")})
+        == 6
+    )
 
 
 def test_a_model_is_described(client):
@@ -88,22 +106,35 @@ def test_health_and_reflection(server):
     health = health_pb2_grpc.HealthStub(server.channel)
     for name in ("", "gradserve.v1.ExplainService", "series"):
         assert (
-            health.Check(health_pb2.HealthCheckRequest(service=name)).status == health_pb2.HealthCheckResponse.SERVING
+            health.Check(health_pb2.HealthCheckRequest(service=name)).status
+            == health_pb2.HealthCheckResponse.SERVING
         )
     reflected = ProtoReflectionDescriptorDatabase(server.channel)
     assert "gradserve.v1.ExplainService" in reflected.get_services()
     methods = reflected.FindFileContainingSymbol("gradserve.v1.ExplainService").service[0].method
-    assert [method.name for method in methods] == ["Explain", "ExplainStream", "ListModels", "GetModel"]
+    assert [method.name for method in methods] == [
+        "Explain",
+        "ExplainStream",
+        "ListModels",
+        "GetModel",
+    ]
 
 
 def test_a_stream_keeps_order_and_survives_bad_messages(server):
-    inputs = [("image", noise(20, 28, 3)), ("series", SERIES), ("series", SERIES.T), ("nobody", SERIES)] * 40
+    inputs = [
+        ("image", noise(20, 28, 3)),
+        ("series", SERIES),
+        ("series", SERIES.T),
+        ("nobody", SERIES),
+    ] * 40
     contents = [
         pb.ExplainStreamRequest(request=request(*one, request_id=str(place))).SerializeToString()
         for place, one in enumerate(inputs)
     ]
     stream = server.channel.stream_stream("/gradserve.v1.ExplainService/ExplainStream")
-    garbled, *replies = map(pb.ExplainStreamResponse.FromString, stream(iter([b"\xff\xff", *contents])))
+    garbled, *replies = map(
+        pb.ExplainStreamResponse.FromString, stream(iter([b"\xff\xff", *contents]))
+    )
     assert (garbled.code, garbled.HasField("response")) == (3, False)
     assert [reply.request_id for reply in replies] == [str(place) for place in range(160)]
     assert [reply.code for reply in replies] == [0, 0, 3, 5] * 40
@@ -156,11 +187,18 @@ def test_concurrent_requests_are_batched_and_a_bad_one_fails_no_other(server, mo
             with pytest.raises(gradserve.InvalidArgument):
                 server.client.explain("series", overflowing if place % 2 else SERIES.T)
         else:
-            result = server.client.explain("series", good[place % 8], target=1, resize=False, top_k=None)
+            result = server.client.explain(
+                "series", good[place % 8], target=1, resize=False, top_k=None
+            )
             np.testing.assert_allclose(result.heatmap, expected[place % 8].map, atol=1e-4)
 
     def totals():
-        return np.array([metric(server, f"gradserve_batch_size_{part}", model="series") for part in ("sum", "count")])
+        return np.array(
+            [
+                metric(server, f"gradserve_batch_size_{part}", model="series")
+                for part in ("sum", "count")
+            ]
+        )
 
     before = totals()
     with ThreadPoolExecutor(32) as pool:
@@ -172,7 +210,13 @@ def test_concurrent_requests_are_batched_and_a_bad_one_fails_no_other(server, mo
 
 def test_1000_mixed_requests_compile_nothing(server):
     random = np.random.default_rng(0)
-    shapes = {"image": (20, 28, 3), "xla": (20, 28, 3), "series": (64, 3), "binary": (64, 3), "open": None}
+    shapes = {
+        "image": (20, 28, 3),
+        "xla": (20, 28, 3),
+        "series": (64, 3),
+        "binary": (64, 3),
+        "open": None,
+    }
     before = metric(server, "gradserve_compilations_total")
     for _ in range(1000):
         name = str(random.choice(list(shapes)))
@@ -180,8 +224,12 @@ def test_1000_mixed_requests_compile_nothing(server):
         options = {flag: random.random() < 0.5 for flag in flags}
         options |= [{}, {"target": random.integers(2)}, {"top_k": 2}][random.integers(3)]
         options |= {"layer": "early"} if name == "image" and random.random() < 0.5 else {}
-        batch = noise(random.choice([1, 1, 2, 3, 5, 17]), *shapes[name] or (random.integers(30, 50), 1))
-        results = server.client.explain_batch(name, batch, score=str(random.choice(["logit", "output"])), **options)
+        batch = noise(
+            random.choice([1, 1, 2, 3, 5, 17]), *shapes[name] or (random.integers(30, 50), 1)
+        )
+        results = server.client.explain_batch(
+            name, batch, score=str(random.choice(["logit", "output"])), **options
+        )
         assert len(results) == len(batch)
     assert metric(server, "gradserve_compilations_total") == before > 0
 
@@ -193,7 +241,11 @@ def test_1000_mixed_requests_compile_nothing(server):
 def test_a_deterministic_model_gives_the_same_bytes_under_load(client):
     alone = client.explain("fixed", SERIES).heatmap.tobytes()
     with ThreadPoolExecutor(8) as pool:
-        batches = list(pool.map(lambda size: client.explain_batch("fixed", [SERIES, *noise(size, 64, 3)]), range(24)))
+        batches = list(
+            pool.map(
+                lambda size: client.explain_batch("fixed", [SERIES, *noise(size, 64, 3)]), range(24)
+            )
+        )
     assert {batch[0].heatmap.tobytes() for batch in batches} == {alone}
 
 
@@ -211,8 +263,13 @@ def test_metrics_count_what_happened_and_hold_no_callers_text(server):
     }
 
     def read():
-        labels = [{"model": "single", **dict(pair.split("=") for pair in text.split(","))} for _, text in counters]
-        return np.array([metric(server, name, **own) for (name, _), own in zip(counters, labels, strict=True)])
+        labels = [
+            {"model": "single", **dict(pair.split("=") for pair in text.split(","))}
+            for _, text in counters
+        ]
+        return np.array(
+            [metric(server, name, **own) for (name, _), own in zip(counters, labels, strict=True)]
+        )
 
     before = read()
     server.client.explain("single", np.zeros(64))
@@ -226,5 +283,9 @@ def test_metrics_count_what_happened_and_hold_no_callers_text(server):
     assert metric(server, "gradserve_requests_total", model="_unknown", code="NOT_FOUND") >= 1
     assert metric(server, "gradserve_model_info", model="xla", version="1", engine="xla") == 1
     assert [one.value for one in everything if one.name == "gradserve_queue_depth"] == [0] * 11
-    bounds = {one.labels["le"] for one in everything if one.name == "gradserve_request_duration_seconds_bucket"}
+    bounds = {
+        one.labels["le"]
+        for one in everything
+        if one.name == "gradserve_request_duration_seconds_bucket"
+    }
     assert {"0.0001", "10.0"} <= bounds

@@ -29,12 +29,19 @@ def gated_model():
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("gate")
-    model = {"source": f"{__name__}:gated_model", "engine": "graph", "deterministic": True, "trust_code": True}
+    model = {
+        "source": f"{__name__}:gated_model",
+        "engine": "graph",
+        "deterministic": True,
+        "trust_code": True,
+    }
     model["preprocessing"] = {"scale": 2 * LEVEL / 255}
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("GATE_FOLDER", str(folder))
         # A request holds 4.2 MB, so two do not fit.
-        with serving(folder, {"m": model}, limits={"queue_bytes": 5_000_000, "drain_seconds": 90}) as server:
+        with serving(
+            folder, {"m": model}, limits={"queue_bytes": 5_000_000, "drain_seconds": 90}
+        ) as server:
             server.held, server.open = folder / "held", folder / "open"
             yield server
 
@@ -61,16 +68,25 @@ def test_unary_calls_are_refused_and_streams_wait(server):
         assert call.code().name == "UNAVAILABLE"
         assert "limits.queue_bytes" in call.details()
     with ThreadPoolExecutor(3) as pool:
-        streams = pool.map(lambda _: list(server.client.explain_stream("m", [photo()] * 2)), range(3))
+        streams = pool.map(
+            lambda _: list(server.client.explain_stream("m", [photo()] * 2)), range(3)
+        )
         server.open.touch()
         assert held.code().name == "OK"
         assert [result.error for results in streams for result in results] == [None] * 6
     assert metric(server, "gradserve_refusals_total", reason="overloaded") == 7
-    assert metric(server, "gradserve_in_flight_requests") == metric(server, "gradserve_queue_depth") == 0
+    assert (
+        metric(server, "gradserve_in_flight_requests")
+        == metric(server, "gradserve_queue_depth")
+        == 0
+    )
 
 
 def test_streams_that_begin_together_do_not_all_find_room(server):
-    together, message = threading.Barrier(loky.cpu_count() + 12, timeout=60), pb.ExplainStreamRequest(request=request())
+    together, message = (
+        threading.Barrier(loky.cpu_count() + 12, timeout=60),
+        pb.ExplainStreamRequest(request=request()),
+    )
 
     def one_message():
         together.wait()
@@ -86,13 +102,20 @@ def test_streams_that_begin_together_do_not_all_find_room(server):
 
 def test_shutdown_waits_for_a_reply_that_is_still_on_its_way(server):
     """It stops the server, so it comes last."""
-    with stalling(server.address) as (address, flowing), grpc.insecure_channel(address, CHANNEL_OPTIONS) as channel:
-        call = ExplainServiceStub(channel).Explain.future(request(options={"top_k": 4}, accept_large_reply=True))
+    with (
+        stalling(server.address) as (address, flowing),
+        grpc.insecure_channel(address, CHANNEL_OPTIONS) as channel,
+    ):
+        call = ExplainServiceStub(channel).Explain.future(
+            request(options={"top_k": 4}, accept_large_reply=True)
+        )
         wait_until(server.held.exists)
         flowing.clear()
         server.open.touch()
         server.process.terminate()
-        with pytest.raises(subprocess.TimeoutExpired):  # With nothing to wait for, it is gone in four seconds.
+        with pytest.raises(
+            subprocess.TimeoutExpired
+        ):  # With nothing to wait for, it is gone in four seconds.
             server.process.wait(5)
         flowing.set()
         assert [one.heatmap.shape for one in call.result().explanations[0].maps] == [[512, 512]] * 4
@@ -114,7 +137,9 @@ def stalling(address):
         with listener.accept()[0] as caller, socket.socket() as upstream:
             upstream.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2**16)
             upstream.connect(split_address(address))
-            threading.Thread(target=relay, args=(caller, upstream, lambda: True), daemon=True).start()
+            threading.Thread(
+                target=relay, args=(caller, upstream, lambda: True), daemon=True
+            ).start()
             relay(upstream, caller, flowing.wait)
 
     with socket.create_server(("127.0.0.1", 0)) as listener:

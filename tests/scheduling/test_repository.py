@@ -27,7 +27,9 @@ def test_versions_come_and_go_and_no_call_fails(tmp_path):
         (root / name / str(version)).mkdir(parents=True, exist_ok=True)
         model.save(tmp_path / "next.keras")
         content = (tmp_path / "next.keras").read_bytes()
-        (root / name / str(version) / "model.keras").write_bytes(content[: int(len(content) * kept)])
+        (root / name / str(version) / "model.keras").write_bytes(
+            content[: int(len(content) * kept)]
+        )
 
     publish(1)
     publish(2, kept=0.5)
@@ -44,13 +46,21 @@ def test_versions_come_and_go_and_no_call_fails(tmp_path):
             versions = set()
             while not finished.wait(0.005):
                 result = client.explain("m", SERIES, resize=False)
-                np.testing.assert_allclose(result.heatmap, expected[result.model_version].map, atol=1e-4)
-                np.testing.assert_allclose(result.outputs, expected[result.model_version].outputs, atol=1e-5)
+                np.testing.assert_allclose(
+                    result.heatmap, expected[result.model_version].map, atol=1e-4
+                )
+                np.testing.assert_allclose(
+                    result.outputs, expected[result.model_version].outputs, atol=1e-5
+                )
                 versions.add(result.model_version)
             return versions
 
         def shown():
-            series = [one.labels for one in samples(server) if one.name == "gradserve_model_info" and one.value]
+            series = [
+                one.labels
+                for one in samples(server)
+                if one.name == "gradserve_model_info" and one.value
+            ]
             return sorted(int(labels["version"]) for labels in series if labels["model"] == "m")
 
         def serves(*versions):
@@ -73,9 +83,14 @@ def test_versions_come_and_go_and_no_call_fails(tmp_path):
             with pytest.raises(gradserve.NotFound, match=r"It serves \[2\]"):
                 client.explain("m", SERIES, version=1)
 
-            (root / "m/2/settings.toml").write_text('versions_kept = 2\nlabels = ["w", "x", "y", "z"]')
+            (root / "m/2/settings.toml").write_text(
+                'versions_kept = 2\nlabels = ["w", "x", "y", "z"]'
+            )
             serves(1, 2)
-            assert [client.explain("m", SERIES, version=one, target=0).label for one in (1, 2)] == ["a", "w"]
+            assert [client.explain("m", SERIES, version=one, target=0).label for one in (1, 2)] == [
+                "a",
+                "w",
+            ]
 
             shutil.rmtree(root / "m/2")  # Rolling back.
             serves(1)
@@ -94,6 +109,9 @@ def test_versions_come_and_go_and_no_call_fails(tmp_path):
         shutil.rmtree(root / "m")
         wait_until(lambda: [info.name for info in client.list_models()] == ["other"])
         health = health_pb2_grpc.HealthStub(server.channel)
-        assert [health.Check(health_pb2.HealthCheckRequest(service=name)).status for name in ("m", "other")] == [2, 1]
+        assert [
+            health.Check(health_pb2.HealthCheckRequest(service=name)).status
+            for name in ("m", "other")
+        ] == [2, 1]
         with pytest.raises(gradserve.NotFound):
             client.explain("m", SERIES)

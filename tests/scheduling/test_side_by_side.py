@@ -19,20 +19,32 @@ from tests.support.eager import assert_close, gradcam
 from tests.support.networks import enliven, noise
 from tests.support.serving import metric, serving
 
-pytestmark = pytest.mark.skipif(tuning.loky.cpu_count() < 2, reason="one core has no room for copies")
+pytestmark = pytest.mark.skipif(
+    tuning.loky.cpu_count() < 2, reason="one core has no room for copies"
+)
 BATCH = noise(6, 96, 96, 3)
 
 
 @pytest.fixture(scope="module")
 def network():
-    wide = [zoo.conv(filters=96), zoo.conv(filters=96), zoo.conv(filters=96, strides=2), zoo.conv("features")]
+    wide = [
+        zoo.conv(filters=96),
+        zoo.conv(filters=96),
+        zoo.conv(filters=96, strides=2),
+        zoo.conv("features"),
+    ]
     return enliven(zoo.stack(BATCH.shape[1:], *wide, *zoo.classify()), None)
 
 
 def test_every_caller_gets_its_own_maps(network, tmp_path):
     network.save(tmp_path / "m.keras")
-    expected = np.stack([gradcam(network, sample, "features", final="final").raw for sample in BATCH])
-    with serving(tmp_path, {"m": {"source": "m.keras", "engine": "litert"}}) as server, ThreadPoolExecutor(6) as pool:
+    expected = np.stack(
+        [gradcam(network, sample, "features", final="final").raw for sample in BATCH]
+    )
+    with (
+        serving(tmp_path, {"m": {"source": "m.keras", "engine": "litert"}}) as server,
+        ThreadPoolExecutor(6) as pool,
+    ):
         client, raw = server.client, {"resize": False, "normalize": False}
         calls = [
             lambda: client.explain_batch("m", BATCH, **raw),
@@ -41,12 +53,18 @@ def test_every_caller_gets_its_own_maps(network, tmp_path):
         ]
         for results in pool.map(lambda call: call(), calls * 4):
             assert_close(np.stack([result.heatmap for result in results]), expected)
-        assert metric(server, "gradserve_queue_depth") == metric(server, "gradserve_in_flight_requests") == 0
+        assert (
+            metric(server, "gradserve_queue_depth")
+            == metric(server, "gradserve_in_flight_requests")
+            == 0
+        )
 
 
 def test_one_request_uses_the_copies_and_leaves_once_when_cancelled(network, monkeypatch):
     monkeypatch.setattr(tuning, "_WORTH_BATCHING_SECONDS", 0)
-    monkeypatch.setattr(tuning.loky, "cpu_count", lambda: 2)  # Further copies would not stop at the barrier.
+    monkeypatch.setattr(
+        tuning.loky, "cpu_count", lambda: 2
+    )  # Further copies would not stop at the barrier.
     model = Explainer(network, engine="litert")._model
     compute, together, modes, left = model.compute, threading.Barrier(3, timeout=90), [], []
 
@@ -76,17 +94,26 @@ def test_one_request_uses_the_copies_and_leaves_once_when_cancelled(network, mon
 
 def test_light_traffic_gets_all_of_the_cores_again_after_a_crowd(network, monkeypatch):
     """As on eight cores, where the copies are so slow that even light traffic keeps one of them busy."""
-    model, modes, finish = Explainer(network, engine="graph", deterministic=True)._model, [], threading.Semaphore(0)
+    model, modes, finish = (
+        Explainer(network, engine="graph", deterministic=True)._model,
+        [],
+        threading.Semaphore(0),
+    )
     choice = tuning.Choice("graph", {}, {1: 1}, tuning.SideBySide(None, copies=8, worth_from=3))
     monkeypatch.setattr(model, "choice_for", lambda *_: choice)
     monkeypatch.setattr(
-        model, "compute", lambda *arguments: modes.append(arguments[-1]) or [finish.acquire(timeout=90)]
+        model,
+        "compute",
+        lambda *arguments: modes.append(arguments[-1]) or [finish.acquire(timeout=90)],
     )
     monkeypatch.setattr(tuning.loky, "cpu_count", lambda: 8)
     monkeypatch.setattr(lanes, "_is_brief", lambda *_: False)
 
     async def main():
-        lane, job = Lane(model, "test", lambda _: None), Job(Plan(model, Options()), [("", BATCH[0])])
+        lane, job = (
+            Lane(model, "test", lambda _: None),
+            Job(Plan(model, Options()), [("", BATCH[0])]),
+        )
         running = {lane.submit(job).done for _ in range(3)}
         finish.release(2)
         while len(running) > 1:

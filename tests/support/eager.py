@@ -52,7 +52,9 @@ def to_first_maximum(volumes, pooled, gradient, ksize, strides, padding, data_fo
     return tf.constant(result)
 
 
-def gradcam(model, sample, layer, *, final=None, target=None, score=None, view=None, pick=None, sign=1):
+def gradcam(
+    model, sample, layer, *, final=None, target=None, score=None, view=None, pick=None, sign=1
+):
     """Returns the signed map, the rectified one, the normalised one, the target and the model's output.
 
     `final` is the layer whose activation is skipped. `score` turns its output into the number to explain.
@@ -70,9 +72,15 @@ def gradcam(model, sample, layer, *, final=None, target=None, score=None, view=N
         return result
 
     def skipping():
-        return without_activation(find(model, final)) if final else replaced(model, "unchanged", True)
+        return (
+            without_activation(find(model, final)) if final else replaced(model, "unchanged", True)
+        )
 
-    with tf.GradientTape(watch_accessed_variables=False) as tape, replaced(layer, "call", watched), skipping():
+    with (
+        tf.GradientTape(watch_accessed_variables=False) as tape,
+        replaced(layer, "call", watched),
+        skipping(),
+    ):
         logits = last = pick(model(batch_of_one(sample), training=False))[0]
         if score is None:
             logits = tf.reshape(logits, [-1])
@@ -81,14 +89,19 @@ def gradcam(model, sample, layer, *, final=None, target=None, score=None, view=N
     with mock.patch.object(gen_nn_ops, "max_pool3d_grad", to_first_maximum):
         gradients, seed = tape.gradient(value, [seen, last], unconnected_gradients="zero")
     view = view or (lambda calls: calls[0][0])
-    activations, gradients = (view([np.asarray(one, np.float64) for one in part]) for part in (seen, gradients))
+    activations, gradients = (
+        view([np.asarray(one, np.float64) for one in part]) for part in (seen, gradients)
+    )
     signed = activations @ gradients.reshape(-1, gradients.shape[-1]).mean(axis=0)
     raw = np.maximum(signed, 0)
 
     def score_without(channel):
         """Runs the whole network again. Numbering the layer's values shows where `view` takes a channel from."""
         starts = np.cumsum([0, *(np.size(one) for one in seen)])
-        numbers = [start + np.arange(np.size(one)).reshape(one.shape) for start, one in zip(starts, seen, strict=False)]
+        numbers = [
+            start + np.arange(np.size(one)).reshape(one.shape)
+            for start, one in zip(starts, seen, strict=False)
+        ]
         keeps = (~np.isin(one, view(numbers)[..., channel]) for one in numbers)
 
         def zeroed(*args, **kwargs):
@@ -97,8 +110,15 @@ def gradcam(model, sample, layer, *, final=None, target=None, score=None, view=N
         with replaced(layer, "call", zeroed), skipping():
             return np.sum(np.float64(pick(model(batch_of_one(sample), training=False))[0]) * seed)
 
-    found = {"activations": activations, "gradients": gradients, "value": float(value), "score_without": score_without}
-    return SimpleNamespace(signed=signed, raw=raw, map=raw / (raw.max() or 1), target=target, outputs=outputs, **found)
+    found = {
+        "activations": activations,
+        "gradients": gradients,
+        "value": float(value),
+        "score_without": score_without,
+    }
+    return SimpleNamespace(
+        signed=signed, raw=raw, map=raw / (raw.max() or 1), target=target, outputs=outputs, **found
+    )
 
 
 def by_method(method, found):
@@ -118,10 +138,14 @@ def by_method(method, found):
         case "layercam":
             flat = np.einsum("pc,pc->p", a, np.maximum(g, 0))
         case "ablationcam":
-            flat = a @ [(found.value - found.score_without(k)) / abs(found.value) for k in range(a.shape[1])]
+            flat = a @ [
+                (found.value - found.score_without(k)) / abs(found.value) for k in range(a.shape[1])
+            ]
         case "eigencam":
             left, sizes, _ = np.linalg.svd(a - a.mean(axis=0), full_matrices=False)
-            flat = left[:, 0] * sizes[0] * np.sign(np.corrcoef(left[:, 0], (a**2).sum(axis=1))[0, 1])
+            flat = (
+                left[:, 0] * sizes[0] * np.sign(np.corrcoef(left[:, 0], (a**2).sum(axis=1))[0, 1])
+            )
     return flat.reshape(found.signed.shape)
 
 
@@ -130,7 +154,9 @@ def stretch(values, size):
     for axis, length in enumerate(size):
         count = values.shape[axis]
         at = (np.arange(length) + 0.5) * count / length - 0.5
-        values = np.apply_along_axis(lambda line, at=at: np.interp(at, np.arange(len(line)), line), axis, values)
+        values = np.apply_along_axis(
+            lambda line, at=at: np.interp(at, np.arange(len(line)), line), axis, values
+        )
     return values
 
 
@@ -144,6 +170,7 @@ def assert_close(actual, expected, tolerance=1e-4):
 def signed_map(explain, *arguments, **options):
     """The server's map less its counterfactual: the map before its ReLU, which is never blank by chance."""
     ours, opposite = (
-        explain(*arguments, resize=False, normalize=False, counterfactual=flip, **options) for flip in (False, True)
+        explain(*arguments, resize=False, normalize=False, counterfactual=flip, **options)
+        for flip in (False, True)
     )
     return ours.heatmap - opposite.heatmap, ours

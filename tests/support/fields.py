@@ -12,10 +12,14 @@ def over_input(values, model, layer, size):
     cells = [_cells(layer.output, axis, length, {}) for axis, length in enumerate(size)]
     assert tuple(count for count, *_ in cells) == values.shape
     stretched = [
-        (np.arange(count) + 0.5) * length / count - 0.5 for count, length in zip(values.shape, size, strict=True)
+        (np.arange(count) + 0.5) * length / count - 0.5
+        for count, length in zip(values.shape, size, strict=True)
     ]
     centres = [first + spacing * np.arange(count) for count, first, spacing, _ in cells]
-    if all(np.abs(centres[axis] - stretched[axis]).max() <= cells[axis][2] / 2 for axis in range(len(size))):
+    if all(
+        np.abs(centres[axis] - stretched[axis]).max() <= cells[axis][2] / 2
+        for axis in range(len(size))
+    ):
         return stretch(values, size)
     return at_centres(values, size, [(first, spacing) for _, first, spacing, _ in cells])
 
@@ -38,9 +42,13 @@ def _cells(tensor, axis, length, known):
     if id(tensor) not in known:
         operation, number, _ = tensor._keras_history
         operands = (
-            operation._inbound_nodes[number].input_tensors if not isinstance(operation, layers.InputLayer) else []
+            operation._inbound_nodes[number].input_tensors
+            if not isinstance(operation, layers.InputLayer)
+            else []
         )
-        branches = [cells for operand in operands if (cells := _cells(operand, axis, length, known))]
+        branches = [
+            cells for operand in operands if (cells := _cells(operand, axis, length, known))
+        ]
         known[id(tensor)] = _after(operation, branches, axis) if operands else (length, 0, 1, 1)
     return known[id(tensor)]
 
@@ -54,13 +62,19 @@ def _after(operation, branches, axis):
     count, _, spacing, _ = branches[0]
     first, field = (min(firsts) + max(firsts)) / 2, field + max(firsts) - min(firsts)
     if kind.startswith(("ZeroPadding", "Cropping")):
-        amounts = np.reshape(operation.padding if "Padding" in kind else np.negative(operation.cropping), (-1, 2))
+        amounts = np.reshape(
+            operation.padding if "Padding" in kind else np.negative(operation.cropping), (-1, 2)
+        )
         return count + amounts[axis].sum(), first - amounts[axis][0] * spacing, spacing, field
     window = getattr(operation, "kernel_size", None) or getattr(operation, "pool_size", None)
     if window is None:
         return count, first, spacing, field
     size, stride = window[axis], operation.strides[axis]
-    padding = max((-(-count // stride) - 1) * stride + size - count, 0) if operation.padding == "same" else 0
+    padding = (
+        max((-(-count // stride) - 1) * stride + size - count, 0)
+        if operation.padding == "same"
+        else 0
+    )
     centre = (size - 1) / 2 - padding // 2
     return (
         (count + padding - size) // stride + 1,

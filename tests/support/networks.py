@@ -16,7 +16,11 @@ def enliven(model, inputs, seed=0):
             weight.assign(random.normal(0.2, 0.1, weight.shape))
         elif weight.name == "gamma" or "layer_scale" in weight.path:
             weight.assign(random.uniform(0.2, 0.6, weight.shape))
-    norms = [layer for layer in model._flatten_layers() if isinstance(layer, keras.layers.BatchNormalization)]
+    norms = [
+        layer
+        for layer in model._flatten_layers()
+        if isinstance(layer, keras.layers.BatchNormalization)
+    ]
     for norm in norms:
         norm.momentum = 0
     if norms:
@@ -53,7 +57,9 @@ def image_model():
 
 def series_model(channels=3, length=64, *, units=4, activation="softmax", use_bias=True):
     inputs = keras.Input((length, channels), name="series")
-    hidden = layers.Conv1D(8, 5, strides=2, activation="relu", use_bias=use_bias, name="early")(inputs)
+    hidden = layers.Conv1D(8, 5, strides=2, activation="relu", use_bias=use_bias, name="early")(
+        inputs
+    )
     hidden = layers.Conv1D(12, 3, activation="relu", use_bias=use_bias, name="features")(hidden)
     hidden = layers.GlobalAveragePooling1D()(hidden)
     outputs = layers.Dense(units, activation=activation, use_bias=use_bias, name="final")(hidden)

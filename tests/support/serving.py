@@ -32,11 +32,19 @@ def serving(folder, models, *arguments, **tables):
 
 def samples(server):
     with urllib.request.urlopen(server.metrics_url) as page:
-        return [one for family in text_string_to_metric_families(page.read().decode()) for one in family.samples]
+        return [
+            one
+            for family in text_string_to_metric_families(page.read().decode())
+            for one in family.samples
+        ]
 
 
 def metric(server, name, **labels):
-    return sum(one.value for one in samples(server) if one.name == name and labels.items() <= one.labels.items())
+    return sum(
+        one.value
+        for one in samples(server)
+        if one.name == name and labels.items() <= one.labels.items()
+    )
 
 
 def probe(url, path):
@@ -48,5 +56,7 @@ def probe(url, path):
 
 
 def request(model, array, **fields):
-    tensor = pb.Tensor(dtype=pb.DATA_TYPE_FLOAT32, shape=array.shape, data=array.astype("<f4").tobytes())
+    tensor = pb.Tensor(
+        dtype=pb.DATA_TYPE_FLOAT32, shape=array.shape, data=array.astype("<f4").tobytes()
+    )
     return pb.ExplainRequest(model=model, inputs=[pb.Input(tensor=tensor)], **fields)

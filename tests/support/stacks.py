@@ -36,7 +36,9 @@ class Stack:
     def features(self, *, max_pooling=True, is_open=False):
         """With average pooling in its place, every step in a window has a gradient."""
         rank, layers = len(self.shape), self.library.layers
-        hidden = inputs = self.library.Input((*[None if is_open else size for size in self.shape], 1))
+        hidden = inputs = self.library.Input(
+            (*[None if is_open else size for size in self.shape], 1)
+        )
         for kind, arguments, keywords in self.steps:
             kind = kind if max_pooling else kind.replace("Max", "Average")
             hidden = getattr(layers, kind.format(rank))(*arguments, **keywords)(hidden)
@@ -46,8 +48,12 @@ class Stack:
         """A regression at each position, so that a mask of one position lights one cell of `features`."""
         trunk = self.features(is_open=self.is_open)
         convolution = getattr(self.library.layers, f"Conv{len(self.shape)}D")
-        features = convolution(1, 1, kernel_initializer="ones", bias_initializer="ones", name="features")(trunk.output)
-        return self.library.Model(trunk.input, convolution(1, 1, kernel_initializer="ones")(features))
+        features = convolution(
+            1, 1, kernel_initializer="ones", bias_initializer="ones", name="features"
+        )(trunk.output)
+        return self.library.Model(
+            trunk.input, convolution(1, 1, kernel_initializer="ones")(features)
+        )
 
     @functools.cached_property
     def cells(self):
@@ -80,14 +86,24 @@ def _layer(chance, rank, can_resize):
     padding, ones = chance.choice(["valid", "same"]), {"kernel_initializer": "ones"}
     strides, unchanged = each(1, 2, 2, 3), (1,) * rank
     sizes = tuple(stride + chance.randrange(3) for stride in strides)
-    match chance.choice(["strided", "dilated", "pool", "up", "transposed", "crop", "pad", "resize"]):
+    match chance.choice(
+        ["strided", "dilated", "pool", "up", "transposed", "crop", "pad", "resize"]
+    ):
         case "strided":
             return ("Conv{}D", (1, each(1, 2, 3, 4, 5), strides, padding), ones), strides
         case "dilated":
             padding = chance.choice([padding, "causal"]) if rank == 1 else padding
-            return ("Conv{}D", (1, each(2, 3), 1, padding), {"dilation_rate": each(1, 2, 3), **ones}), unchanged
+            return (
+                "Conv{}D",
+                (1, each(2, 3), 1, padding),
+                {"dilation_rate": each(1, 2, 3), **ones},
+            ), unchanged
         case "pool":
-            return (chance.choice(["MaxPooling{}D", "AveragePooling{}D"]), (sizes, strides, padding), {}), strides
+            return (
+                chance.choice(["MaxPooling{}D", "AveragePooling{}D"]),
+                (sizes, strides, padding),
+                {},
+            ), strides
         case "up":
             return ("UpSampling{}D", (2,), {}), (0.5,) * rank
         case "transposed":
@@ -142,11 +158,15 @@ def _shift_by_fourier(images):
 
 
 def _interleave(images):
-    return tf.reshape(tf.transpose(tf.reshape(images, [-1, 3, 4, SIDE, 1]), [0, 2, 1, 3, 4]), [-1, SIDE, SIDE, 1])
+    return tf.reshape(
+        tf.transpose(tf.reshape(images, [-1, 3, 4, SIDE, 1]), [0, 2, 1, 3, 4]), [-1, SIDE, SIDE, 1]
+    )
 
 
 def _towards_the_peak(images):
-    return tf.roll(images, tf.argmax(tf.reduce_max(images, [0, 2, 3]), output_type=tf.int32) // 2 + 1, 1)
+    return tf.roll(
+        images, tf.argmax(tf.reduce_max(images, [0, 2, 3]), output_type=tf.int32) // 2 + 1, 1
+    )
 
 
 FOLLOWED = {
@@ -160,7 +180,9 @@ FOLLOWED = {
     "into blocks and back": lambda images: tf.nn.depth_to_space(tf.nn.space_to_depth(images, 2), 2),
     "split and join": lambda images: tf.concat(tf.split(images, 3, 2), 2),
     "unstack and stack": lambda images: tf.stack(tf.unstack(images, SIDE, 1), 1),
-    "flatten and fold": lambda images: tf.reshape(tf.reshape(images, [-1, SIDE * SIDE]), [-1, SIDE, SIDE, 1]),
+    "flatten and fold": lambda images: tf.reshape(
+        tf.reshape(images, [-1, SIDE * SIDE]), [-1, SIDE, SIDE, 1]
+    ),
 }
 OTHERS = {
     "shift": lambda images: tf.pad(images[:, :, 2:], [[0, 0], [0, 0], [0, 2], [0, 0]]),
@@ -172,15 +194,24 @@ OTHERS = {
     "interleave": _interleave,
     "tile": lambda images: tf.tile(images, [1, 2, 1, 1])[:, 7 : 7 + SIDE],
     "fourier": _shift_by_fourier,
-    "matrix": lambda images: tf.einsum("ij,bjkc->bikc", np.eye(SIDE, dtype=np.float32)[SHUFFLE], images),
+    "matrix": lambda images: tf.einsum(
+        "ij,bjkc->bikc", np.eye(SIDE, dtype=np.float32)[SHUFFLE], images
+    ),
     "each in a loop": lambda images: tf.map_fn(lambda image: image[::-1], images),
-    "if bright": lambda images: tf.cond(tf.reduce_max(images) > 0.5, lambda: images[:, ::-1], lambda: images),
+    "if bright": lambda images: tf.cond(
+        tf.reduce_max(images) > 0.5, lambda: images[:, ::-1], lambda: images
+    ),
     "by its values": _towards_the_peak,
-    "reverse some": lambda images: tf.reverse_sequence(images, tf.fill(tf.shape(images)[:1], 9), 1, 0),
+    "reverse some": lambda images: tf.reverse_sequence(
+        images, tf.fill(tf.shape(images)[:1], 9), 1, 0
+    ),
     "add its mirror": lambda images: 0 * images + images[:, :, ::-1],
     "add its transpose": lambda images: 0 * images + tf.transpose(images, [0, 2, 1, 3]),
     "crop and resize": lambda images: tf.image.crop_and_resize(
-        images, tf.tile([[1.0, 0, 0, 1]], [tf.shape(images)[0], 1]), tf.range(tf.shape(images)[0]), [SIDE, SIDE]
+        images,
+        tf.tile([[1.0, 0, 0, 1]], [tf.shape(images)[0], 1]),
+        tf.range(tf.shape(images)[0]),
+        [SIDE, SIDE],
     ),
 }
 MOVES = FOLLOWED | OTHERS
@@ -192,9 +223,14 @@ class Mover:
 
     def served(self):
         layers = tf_keras.layers
-        moves = [layers.Lambda(lambda x, name=name: tf.ensure_shape(MOVES[name](x), x.shape)) for name in self.names]
+        moves = [
+            layers.Lambda(lambda x, name=name: tf.ensure_shape(MOVES[name](x), x.shape))
+            for name in self.names
+        ]
         copy = layers.Conv2D(1, 1, kernel_initializer="ones", name="features")
-        return tf_keras.Sequential([tf_keras.Input((SIDE, SIDE, 1)), *moves, copy, layers.GlobalAveragePooling2D()])
+        return tf_keras.Sequential(
+            [tf_keras.Input((SIDE, SIDE, 1)), *moves, copy, layers.GlobalAveragePooling2D()]
+        )
 
 
 def mover(seed):

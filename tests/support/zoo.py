@@ -36,7 +36,9 @@ class Case:
 
     def __post_init__(self):
         if self.sample is None and isinstance(self.shape, dict):
-            self.sample = {name: noise(*shape, seed=len(name)) for name, shape in self.shape.items()}
+            self.sample = {
+                name: noise(*shape, seed=len(name)) for name, shape in self.shape.items()
+            }
         elif self.sample is None:
             self.sample = noise(*self.shape)
 
@@ -48,7 +50,9 @@ def case(shape, size, **details):
             tf_keras.utils.set_random_seed(0)
             model = build()
             if isinstance(model, keras.Model):
-                batch = tf.nest.map_structure(lambda one: np.stack([one, one[::-1]]), CASES[build.__name__].sample)
+                batch = tf.nest.map_structure(
+                    lambda one: np.stack([one, one[::-1]]), CASES[build.__name__].sample
+                )
                 if not model.built:
                     model(batch)
                 enliven(model, batch)
@@ -65,7 +69,11 @@ def conv(name=None, filters=8, kind=layers.Conv2D, **options):
 
 
 def classify(kind=layers.GlobalAveragePooling2D, units=4, activation="softmax"):
-    return [kind(), layers.Dense(8, activation="tanh"), layers.Dense(units, activation=activation, name="final")]
+    return [
+        kind(),
+        layers.Dense(8, activation="tanh"),
+        layers.Dense(units, activation=activation, name="final"),
+    ]
 
 
 def stack(shape, *steps, dtype=None, **options):
@@ -87,7 +95,14 @@ PICTURE, SERIES = (IMAGE, IMAGE[:2]), ((40, 3), (40,))
 
 @case(*PICTURE)
 def nested_three_deep():
-    inner = stack(IMAGE, conv(), layers.BatchNormalization(), conv("features"), layers.MaxPooling2D(), name="inner")
+    inner = stack(
+        IMAGE,
+        conv(),
+        layers.BatchNormalization(),
+        conv("features"),
+        layers.MaxPooling2D(),
+        name="inner",
+    )
     middle = keras.Model(inputs := keras.Input(IMAGE), inner(inputs), name="middle")
     middle.trainable = False
     return stack(IMAGE, stack(IMAGE, middle, name="outer"), *classify())
@@ -95,12 +110,16 @@ def nested_three_deep():
 
 @case(*PICTURE, layer="backbone", options={"layer": "backbone"})
 def nested_model_by_its_own_name():
-    return stack(IMAGE, stack(IMAGE, conv(), layers.MaxPooling2D(), name="backbone"), conv(), *classify())
+    return stack(
+        IMAGE, stack(IMAGE, conv(), layers.MaxPooling2D(), name="backbone"), conv(), *classify()
+    )
 
 
 @case(*PICTURE)
 def augmentation_and_dropout():
-    augment = keras.Sequential([layers.RandomFlip(), layers.RandomRotation(0.3), layers.GaussianNoise(1)])
+    augment = keras.Sequential(
+        [layers.RandomFlip(), layers.RandomRotation(0.3), layers.GaussianNoise(1)]
+    )
     return stack(IMAGE, augment, conv("features"), layers.SpatialDropout2D(0.5), *classify())
 
 
@@ -128,7 +147,12 @@ class Subclassed(keras.Model):
         return self.final(tf.reduce_mean(tf.nn.relu(self.second(self.first(inputs))), axis=(1, 2)))
 
 
-CUSTOM = {"custom_objects": {"Block": "tests.support.zoo:Block", "Subclassed": "tests.support.zoo:Subclassed"}}
+CUSTOM = {
+    "custom_objects": {
+        "Block": "tests.support.zoo:Block",
+        "Subclassed": "tests.support.zoo:Subclassed",
+    }
+}
 
 
 @case(*PICTURE, options={"layer": "features"}, settings=CUSTOM)
@@ -157,24 +181,39 @@ def call_is_a_tf_function():
 @case(*PICTURE, options={"layer": "features"})
 def skip_around_the_layer():
     stem = conv(padding="same")(inputs := keras.Input(IMAGE))
-    return keras.Model(inputs, through(conv("features", padding="same")(stem) + stem, layers.ReLU(), *classify()))
+    return keras.Model(
+        inputs, through(conv("features", padding="same")(stem) + stem, layers.ReLU(), *classify())
+    )
 
 
 @case(*PICTURE, default="features:1", reference={"view": lambda calls: calls[1][0]})
 def called_twice():
     shared = conv("features", padding="same")
-    return keras.Model(inputs := keras.Input(IMAGE), through(inputs, conv(), shared, shared, *classify()))
+    return keras.Model(
+        inputs := keras.Input(IMAGE), through(inputs, conv(), shared, shared, *classify())
+    )
 
 
 @case(*PICTURE, default="right/conv.1", layer="right")
 def repeated_and_dotted_names():
-    left, right = (stack(shape, conv("conv.1"), name=name) for name, shape in (("left", IMAGE), ("right", (14, 18, 8))))
+    left, right = (
+        stack(shape, conv("conv.1"), name=name)
+        for name, shape in (("left", IMAGE), ("right", (14, 18, 8)))
+    )
     return stack(IMAGE, left, right, *classify())
 
 
 def in_precision(policy):
-    steps = [layers.Conv1D(8, 3, activation="relu", name="features", dtype=policy), layers.GRU(6, dtype=policy)]
-    return stack((40, 3), *steps, layers.Dense(4, dtype=policy), layers.Softmax(dtype="float32", name="final"))
+    steps = [
+        layers.Conv1D(8, 3, activation="relu", name="features", dtype=policy),
+        layers.GRU(6, dtype=policy),
+    ]
+    return stack(
+        (40, 3),
+        *steps,
+        layers.Dense(4, dtype=policy),
+        layers.Softmax(dtype="float32", name="final"),
+    )
 
 
 @case(*SERIES, twin=lambda: in_precision("float32"))
@@ -186,7 +225,11 @@ def grouped(second):
     return stack(IMAGE, conv("features"), second, *classify())
 
 
-@case(*PICTURE, options={"layer": "features"}, twin=lambda: grouped(layers.DepthwiseConv2D(3, activation="relu")))
+@case(
+    *PICTURE,
+    options={"layer": "features"},
+    twin=lambda: grouped(layers.DepthwiseConv2D(3, activation="relu")),
+)
 def grouped_convolution_in_the_head():
     return grouped(conv(groups=8))
 
@@ -196,27 +239,40 @@ def grouped_convolution_in_the_head():
 
 @case(*PICTURE)
 def squeeze_and_excite_after_pooling():
-    pooled = through(inputs := keras.Input(IMAGE), conv("features"), layers.GlobalAveragePooling2D(keepdims=True))
-    gate = through(pooled, layers.Conv2D(4, 1, activation="silu"), layers.Conv2D(8, 1, activation="sigmoid"))
+    pooled = through(
+        inputs := keras.Input(IMAGE), conv("features"), layers.GlobalAveragePooling2D(keepdims=True)
+    )
+    gate = through(
+        pooled, layers.Conv2D(4, 1, activation="silu"), layers.Conv2D(8, 1, activation="sigmoid")
+    )
     scores = through(pooled * gate, layers.Conv2D(4, 1, activation="hard_silu"), layers.Flatten())
     return keras.Model(inputs, layers.Softmax(name="final")(scores))
 
 
 @case(*SERIES)
 def lstm_head():
-    return stack((40, 3), conv("features", kind=layers.Conv1D), layers.LSTM(6), *classify(layers.Identity))
+    return stack(
+        (40, 3), conv("features", kind=layers.Conv1D), layers.LSTM(6), *classify(layers.Identity)
+    )
 
 
 @case(*SERIES)
 def stacked_lstms():
     return stack(
-        (40, 3), layers.LSTM(5, return_sequences=True, name="features"), layers.LSTM(4), *classify(layers.Identity)
+        (40, 3),
+        layers.LSTM(5, return_sequences=True, name="features"),
+        layers.LSTM(4),
+        *classify(layers.Identity),
     )
 
 
 @case(*SERIES)
 def recurrent_branch_across_the_channels():
-    pooled = through(inputs := keras.Input((40, 3)), conv("features", kind=layers.Conv1D), layers.GlobalMaxPooling1D())
+    pooled = through(
+        inputs := keras.Input((40, 3)),
+        conv("features", kind=layers.Conv1D),
+        layers.GlobalMaxPooling1D(),
+    )
     across = through(inputs, layers.Permute((2, 1)), layers.GRU(3))
     return keras.Model(inputs, through([pooled, across], *classify(layers.Concatenate)))
 
@@ -230,7 +286,12 @@ def bidirectional_gru_trunk():
 @case(*SERIES, reference={"view": lambda calls: calls[0][0, ::-1]})
 def lstm_running_backwards():
     backwards = layers.LSTM(5, return_sequences=True, go_backwards=True)
-    return stack((40, 3), backwards, conv("features", kind=layers.Conv1D), *classify(layers.GlobalAveragePooling1D))
+    return stack(
+        (40, 3),
+        backwards,
+        conv("features", kind=layers.Conv1D),
+        *classify(layers.GlobalAveragePooling1D),
+    )
 
 
 @case(*SERIES, options={"layer": "features"})
@@ -244,16 +305,27 @@ def self_attention_head():
 def attention_pooling():
     features = conv("features", kind=layers.Conv1D)(inputs := keras.Input((40, 3)))
     weights = through(features, layers.Dense(1), layers.Softmax(axis=1))
-    return keras.Model(inputs, through(layers.Dot(1)([weights, features]), *classify(layers.Flatten)))
+    return keras.Model(
+        inputs, through(layers.Dot(1)([weights, features]), *classify(layers.Flatten))
+    )
 
 
 @case(*PICTURE)
 def multi_label():
-    scores = [layers.GlobalAveragePooling2D(), layers.Dense(4), layers.Activation("sigmoid", name="final")]
+    scores = [
+        layers.GlobalAveragePooling2D(),
+        layers.Dense(4),
+        layers.Activation("sigmoid", name="final"),
+    ]
     return stack(IMAGE, conv("features"), *scores)
 
 
-@case(*PICTURE, options={"target": 1}, reference={"final": None, "target": 1}, settings={"task": "regression"})
+@case(
+    *PICTURE,
+    options={"target": 1},
+    reference={"final": None, "target": 1},
+    settings={"task": "regression"},
+)
 def regression_of_several_values():
     return stack(IMAGE, conv("features"), *classify(activation=None))
 
@@ -285,7 +357,10 @@ MASK = np.arange(16 * 20).reshape(16, 20) % 7 == 0
 def binary_segmentation_with_a_mask():
     scores = [layers.Conv2D(1, 1), layers.UpSampling2D(interpolation="bilinear")]
     return stack(
-        IMAGE, conv("features", padding="same", strides=2), *scores, layers.Activation("sigmoid", name="final")
+        IMAGE,
+        conv("features", padding="same", strides=2),
+        *scores,
+        layers.Activation("sigmoid", name="final"),
     )
 
 
@@ -296,7 +371,9 @@ def binary_segmentation_with_a_mask():
 def image_and_table():
     inputs = {"table": keras.Input((5,), name="table"), "image": keras.Input(IMAGE, name="image")}
     pooled = through(inputs["image"], conv("features"), layers.GlobalAveragePooling2D())
-    return keras.Model(inputs, through([pooled, layers.Dense(4)(inputs["table"])], *classify(layers.Concatenate)))
+    return keras.Model(
+        inputs, through([pooled, layers.Dense(4)(inputs["table"])], *classify(layers.Concatenate))
+    )
 
 
 @case(*PICTURE, options={"output": "kind"}, reference={"pick": lambda outputs: outputs["kind"]})
@@ -309,7 +386,11 @@ def several_outputs():
 
 @case((30,), (30,), sample=np.arange(30, dtype=np.int32) * 7 % 50)
 def tokens():
-    steps = [layers.Embedding(50, 6), conv("features", kind=layers.Conv1D), *classify(layers.GlobalMaxPooling1D)]
+    steps = [
+        layers.Embedding(50, 6),
+        conv("features", kind=layers.Conv1D),
+        *classify(layers.GlobalMaxPooling1D),
+    ]
     return stack((30,), *steps, dtype="int32")
 
 
@@ -328,14 +409,20 @@ def any_height_and_width():
 
 @case((10, 12, 14, 1), (10, 12, 14))
 def volume():
-    steps = [conv("features", kind=layers.Conv3D), layers.MaxPooling3D(), *classify(layers.GlobalAveragePooling3D)]
+    steps = [
+        conv("features", kind=layers.Conv3D),
+        layers.MaxPooling3D(),
+        *classify(layers.GlobalAveragePooling3D),
+    ]
     return stack((10, 12, 14, 1), *steps)
 
 
 @case((4, *IMAGE), (4, 16, 20), reference={"view": np.concatenate})
 def video_through_a_backbone():
     backbone = stack(IMAGE, conv("features"), layers.GlobalAveragePooling2D())
-    return stack((4, *IMAGE), layers.TimeDistributed(backbone), layers.GRU(6), *classify(layers.Identity))
+    return stack(
+        (4, *IMAGE), layers.TimeDistributed(backbone), layers.GRU(6), *classify(layers.Identity)
+    )
 
 
 @case((5, *IMAGE), (5, 16, 20), settings={"engine": "graph"})
@@ -353,7 +440,10 @@ def waveform_with_its_own_spectrogram():
 
 @case((4, *IMAGE), (4, 16, 20))
 def video_layer_by_layer():
-    steps = [layers.TimeDistributed(conv(), name="features"), layers.TimeDistributed(layers.MaxPooling2D())]
+    steps = [
+        layers.TimeDistributed(conv(), name="features"),
+        layers.TimeDistributed(layers.MaxPooling2D()),
+    ]
     return stack((4, *IMAGE), *steps, *classify(layers.Flatten))
 
 
@@ -372,7 +462,9 @@ def pooled_and_upsampled(*, data_format):
 @case(
     (3, 16, 20),
     (16, 20),
-    twin=lambda: stack((3, 16, 20), layers.Permute((2, 3, 1)), *pooled_and_upsampled(data_format="channels_last")),
+    twin=lambda: stack(
+        (3, 16, 20), layers.Permute((2, 3, 1)), *pooled_and_upsampled(data_format="channels_last")
+    ),
 )
 def channels_first():
     return stack((3, 16, 20), *pooled_and_upsampled(data_format="channels_first"))
@@ -380,7 +472,11 @@ def channels_first():
 
 @case((3, 40), (40,))
 def leads_first_then_permuted():
-    steps = [layers.Permute((2, 1)), conv("features", kind=layers.Conv1D), *classify(layers.GlobalAveragePooling1D)]
+    steps = [
+        layers.Permute((2, 1)),
+        conv("features", kind=layers.Conv1D),
+        *classify(layers.GlobalAveragePooling1D),
+    ]
     return stack((3, 40), *steps)
 
 
@@ -400,7 +496,9 @@ class ClassTokens(layers.Layer):
         self.tokens = self.add_weight(shape=(1, 2, shape[-1]), initializer="random_normal")
 
     def call(self, patches):
-        return ops.concatenate([ops.tile(self.tokens, (ops.shape(patches)[0], 1, 1)), patches], axis=1)
+        return ops.concatenate(
+            [ops.tile(self.tokens, (ops.shape(patches)[0], 1, 1)), patches], axis=1
+        )
 
 
 def attend(tokens, name=None):
@@ -415,19 +513,33 @@ def attend(tokens, name=None):
     settings={"custom_objects": {"ClassTokens": "tests.support.zoo:ClassTokens"}},
 )
 def vision_transformer():
-    patches = through(inputs := keras.Input(IMAGE), layers.Conv2D(8, 4, strides=4), layers.Reshape((20, 8)))
-    tokens = layers.LayerNormalization(name="after")(attend(attend(ClassTokens()(patches)), "features"))
+    patches = through(
+        inputs := keras.Input(IMAGE), layers.Conv2D(8, 4, strides=4), layers.Reshape((20, 8))
+    )
+    tokens = layers.LayerNormalization(name="after")(
+        attend(attend(ClassTokens()(patches)), "features")
+    )
     return keras.Model(inputs, through(tokens[:, 0], *classify(layers.Identity)))
 
 
 @case((16, 24, 3), (16, 24), reference={"view": lambda calls: calls[0][0].reshape(4, 6, 8)})
 def shifted_windows():
-    grid = ops.roll(layers.Conv2D(8, 2, strides=2)(inputs := keras.Input((16, 24, 3))), (-2, -2), (1, 2))
-    windows = ops.reshape(ops.transpose(ops.reshape(grid, (-1, 2, 4, 3, 4, 8)), (0, 1, 3, 2, 4, 5)), (-1, 16, 8))
+    grid = ops.roll(
+        layers.Conv2D(8, 2, strides=2)(inputs := keras.Input((16, 24, 3))), (-2, -2), (1, 2)
+    )
+    windows = ops.reshape(
+        ops.transpose(ops.reshape(grid, (-1, 2, 4, 3, 4, 8)), (0, 1, 3, 2, 4, 5)), (-1, 16, 8)
+    )
     grid = ops.transpose(ops.reshape(attend(windows), (-1, 2, 3, 4, 4, 8)), (0, 1, 3, 2, 4, 5))
     grid = ops.roll(ops.reshape(grid, (-1, 8, 12, 8)), (2, 2), (1, 2))
-    merged = ops.concatenate([grid[:, row::2, column::2] for row in (0, 1) for column in (0, 1)], axis=-1)
-    tokens = through(ops.reshape(merged, (-1, 24, 32)), layers.Dense(8), layers.LayerNormalization(name="features"))
+    merged = ops.concatenate(
+        [grid[:, row::2, column::2] for row in (0, 1) for column in (0, 1)], axis=-1
+    )
+    tokens = through(
+        ops.reshape(merged, (-1, 24, 32)),
+        layers.Dense(8),
+        layers.LayerNormalization(name="features"),
+    )
     return keras.Model(inputs, through(tokens, *classify(layers.GlobalAveragePooling1D)))
 
 
@@ -435,18 +547,30 @@ def shifted_windows():
 
 
 def legacy(shape, *steps):
-    head = [tf_keras.layers.Dense(8, activation="tanh"), tf_keras.layers.Dense(4, activation="softmax", name="final")]
+    head = [
+        tf_keras.layers.Dense(8, activation="tanh"),
+        tf_keras.layers.Dense(4, activation="softmax", name="final"),
+    ]
     return tf_keras.Sequential([tf_keras.Input(shape), *steps, *head])
 
 
-@case((4, *IMAGE), (4, 16, 20), reference={"view": lambda calls: calls[0]}, settings={"engine": "graph"})
+@case(
+    (4, *IMAGE),
+    (4, 16, 20),
+    reference={"view": lambda calls: calls[0]},
+    settings={"engine": "graph"},
+)
 def keras_2_video():
     old = tf_keras.layers
-    backbone = tf_keras.Sequential([conv("features", kind=old.Conv2D), old.GlobalAveragePooling2D()])
+    backbone = tf_keras.Sequential(
+        [conv("features", kind=old.Conv2D), old.GlobalAveragePooling2D()]
+    )
     return legacy((None, *IMAGE), old.TimeDistributed(backbone), old.LSTM(6))
 
 
 @case((30,), (30,), sample=np.arange(30, dtype=np.float32) * 7 % 50)
 def keras_2_tokens_and_gru():
     old = tf_keras.layers
-    return legacy((30,), old.Embedding(50, 6), old.Dense(6), conv("features", kind=old.Conv1D), old.GRU(6))
+    return legacy(
+        (30,), old.Embedding(50, 6), old.Dense(6), conv("features", kind=old.Conv1D), old.GRU(6)
+    )

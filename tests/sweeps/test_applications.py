@@ -35,7 +35,11 @@ LAST_FEATURE_MAPS = {
 def photos(count, shape=SHAPE):
     """Blocks of colour with noise on them, from 0 to 255."""
     random = np.random.default_rng(0)
-    blocks = random.uniform(20, 235, (count, shape[0] // 32, shape[1] // 32, 3)).repeat(32, 1).repeat(32, 2)
+    blocks = (
+        random.uniform(20, 235, (count, shape[0] // 32, shape[1] // 32, 3))
+        .repeat(32, 1)
+        .repeat(32, 2)
+    )
     return (blocks + random.uniform(-20, 20, blocks.shape)).astype(np.float32)
 
 
@@ -46,7 +50,9 @@ def check(model, image, layer, final, folder, view=None):
         resized = server.client.explain("m", image)
     expected = gradcam(model, image, layer, final=final, view=view)
     error = np.abs(actual - expected.signed).max() / np.abs(expected.signed).max()
-    print(f"\n{folder.name}: {resized.layer} on {resized.engine}, {resized.options.align}, error {error:.1e}")
+    print(
+        f"\n{folder.name}: {resized.layer} on {resized.engine}, {resized.options.align}, error {error:.1e}"
+    )
     assert_close(actual, expected.signed)
     if view:  # Patches tile the image.
         assert_close(resized.heatmap, stretch(expected.map, image.shape[:2]))
@@ -59,8 +65,13 @@ def check(model, image, layer, final, folder, view=None):
 @pytest.mark.parametrize("family", LAST_FEATURE_MAPS)
 def test_family(family, nested, tmp_path):
     keras.backend.clear_session()
-    model = base = getattr(keras.applications, family)(weights=None, input_shape=SHAPE, include_top=not nested)
-    rescales = any(isinstance(layer, layers.Rescaling | layers.Normalization) for layer in base._flatten_layers())
+    model = base = getattr(keras.applications, family)(
+        weights=None, input_shape=SHAPE, include_top=not nested
+    )
+    rescales = any(
+        isinstance(layer, layers.Rescaling | layers.Normalization)
+        for layer in base._flatten_layers()
+    )
     images = photos(8) if rescales else photos(8) / 127.5 - 1
     if nested:
         head = [
@@ -90,4 +101,11 @@ def test_swin(tmp_path):
     )
     head = [layers.GlobalAveragePooling1D(), layers.Dense(7, "softmax", name="final")]
     model = enliven(keras.Sequential([keras.Input(shape), backbone, *head]), None)
-    check(model, photos(1, shape)[0] / 127.5 - 1, backbone, "final", tmp_path, lambda calls: calls[0].reshape(7, 7, -1))
+    check(
+        model,
+        photos(1, shape)[0] / 127.5 - 1,
+        backbone,
+        "final",
+        tmp_path,
+        lambda calls: calls[0].reshape(7, 7, -1),
+    )

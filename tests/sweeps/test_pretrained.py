@@ -53,13 +53,17 @@ def assert_follows_the_cat(client, model):
 def test_resnet_50_matches_eager_on_each_engine(tmp_path):
     model = keras_hub.models.ImageClassifier.from_preset(RESNET)
     engines = ("graph", "xla", "litert")
-    with serving(tmp_path, {engine: {"source": RESNET, "engine": engine} for engine in engines}) as server:
+    with serving(
+        tmp_path, {engine: {"source": RESNET, "engine": engine} for engine in engines}
+    ) as server:
         for pixels in (PIXELS, PIXELS[::-1], PIXELS[50:200, 100:300], 255 - PIXELS):
             photo = cv2.imencode(".png", pixels[..., ::-1])[1].tobytes()
             expected = gradcam(model, as_timm_does(pixels), "stack3_block2_out")
             for engine in engines:
                 result = server.client.explain(engine, photo)
-                print(f"{engine}: {np.abs(result.heatmap - stretch(expected.map, (224, 224))).max():.1e}")
+                print(
+                    f"{engine}: {np.abs(result.heatmap - stretch(expected.map, (224, 224))).max():.1e}"
+                )
                 assert (result.engine, result.target) == (engine, expected.target)
                 assert_close(result.heatmap, stretch(expected.map, (224, 224)))
         assert server.client.explain("litert", PHOTO).label == "Egyptian_cat"
@@ -74,7 +78,9 @@ def test_vit_matches_eager_where_its_patches_last_reach_the_score(tmp_path):
     expected = gradcam(model, image, layer, view=lambda calls: calls[0][0, 1:].reshape(14, 14, -1))
     with serving(tmp_path, {"vit": {"source": VIT}}) as server:
         result = server.client.explain("vit", PHOTO, resize=False)
-        print(f"{result.layer} on {result.engine}: {np.abs(result.heatmap - expected.map).max():.1e}")
+        print(
+            f"{result.layer} on {result.engine}: {np.abs(result.heatmap - expected.map).max():.1e}"
+        )
         assert_close(result.heatmap, expected.map)
         assert result.label == "Egyptian cat"
         assert_heat_on_the_cat(server.client, "vit")

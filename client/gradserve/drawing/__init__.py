@@ -13,7 +13,10 @@ from gradserve.samples import Sample
 
 __all__ = ["draw"]
 
-_ENCODINGS = {"png": [cv2.IMWRITE_PNG_FILTER, cv2.IMWRITE_PNG_FILTER_UP], "jpeg": [cv2.IMWRITE_JPEG_QUALITY, 90]}
+_ENCODINGS = {
+    "png": [cv2.IMWRITE_PNG_FILTER, cv2.IMWRITE_PNG_FILTER_UP],
+    "jpeg": [cv2.IMWRITE_JPEG_QUALITY, 90],
+}
 _MIN_PANEL = 320  # Text needs this much. A smaller picture is drawn at this size and shrunk.
 
 
@@ -53,16 +56,26 @@ def draw(
     side = max((max_side + canvas.GAP) // columns - canvas.GAP, _MIN_PANEL)
     height = side - canvas.CAPTION_HEIGHT - (0 if predicted is None else canvas.FOOTER_HEIGHT)
     options = options or Options(normalize=False)
-    picture = canvas.sheet([_panel(one, sample, box, options, side, height, channels) for one in maps], columns)
+    picture = canvas.sheet(
+        [_panel(one, sample, box, options, side, height, channels) for one in maps], columns
+    )
     if predicted is not None:
         picture = canvas.with_prediction(picture, predicted, predicted_label)
     if (scale := max_side / max(picture.shape[:2])) < 1:
-        picture = canvas.resized(picture, *(max(int(length * scale), 1) for length in picture.shape[:2]))
+        picture = canvas.resized(
+            picture, *(max(int(length * scale), 1) for length in picture.shape[:2])
+        )
     return cv2.imencode(f".{format}", picture, _ENCODINGS[format])[1].tobytes()
 
 
 def _panel(
-    one: Map, sample: Sample | None, box: Box | None, options: Options, side: int, height: int, channels: Sequence[str]
+    one: Map,
+    sample: Sample | None,
+    box: Box | None,
+    options: Options,
+    side: int,
+    height: int,
+    channels: Sequence[str],
 ) -> Array:
     scene = scenes.compose(one, sample, box, side)
     colours, note = canvas.COLOURS, "importance"

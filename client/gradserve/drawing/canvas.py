@@ -27,7 +27,9 @@ def resized(pixels: Array, height: int, width: int) -> Array:
         return pixels
     # Averaging areas is slow, and only needed once bilinear sampling would skip pixels.
     skips = pixels.shape[0] > 2 * height or pixels.shape[1] > 2 * width
-    return cv2.resize(pixels, (width, height), interpolation=cv2.INTER_AREA if skips else cv2.INTER_LINEAR)
+    return cv2.resize(
+        pixels, (width, height), interpolation=cv2.INTER_AREA if skips else cv2.INTER_LINEAR
+    )
 
 
 def sheet(tiles: Sequence[Array], columns: int) -> Array:
@@ -41,7 +43,9 @@ def sheet(tiles: Sequence[Array], columns: int) -> Array:
     return pixels
 
 
-def captioned(body: Array, one: Map, options: Options, note: str, colours: Array, peak: float, min_width: int) -> Array:
+def captioned(
+    body: Array, one: Map, options: Options, note: str, colours: Array, peak: float, min_width: int
+) -> Array:
     """Puts the question, the score, the layer and the colour scale above a picture."""
     width = max(body.shape[1], min_width)
     pixels = np.empty((CAPTION_HEIGHT + body.shape[0], width, 3), np.uint8)
@@ -52,13 +56,26 @@ def captioned(body: Array, one: Map, options: Options, note: str, colours: Array
     # The index stays whole, since the font lacks some scripts.
     rival = "" if options.contrast is None else f" rather than {options.contrast}"
     score = f"{one.score_kind} {one.score:.3g}"
-    facts = f"similarity {one.score:.3g}" if one.target < 0 else f"class {one.target}{rival}, {score}"
+    facts = (
+        f"similarity {one.score:.3g}" if one.target < 0 else f"class {one.target}{rival}, {score}"
+    )
     facts = f"AGAINST {facts}" if options.counterfactual else facts
     room = width - 2 * _MARGIN
-    title = f"{shortened(one.label, room - text_width(f'_· {facts}_', 16), 16)} · {facts}" if one.label else facts
+    title = (
+        f"{shortened(one.label, room - text_width(f'_· {facts}_', 16), 16)} · {facts}"
+        if one.label
+        else facts
+    )
     write(pixels, title, _MARGIN, 20, 16, WHITE)
     if one.no_gradient:
-        write(pixels, shortened(f"No gradient reaches layer {one.layer}.", room, 13), _MARGIN, 39, 13, OUTLINE)
+        write(
+            pixels,
+            shortened(f"No gradient reaches layer {one.layer}.", room, 13),
+            _MARGIN,
+            39,
+            13,
+            OUTLINE,
+        )
         return pixels
     if one.blank:
         write(
@@ -70,7 +87,13 @@ def captioned(body: Array, one: Map, options: Options, note: str, colours: Array
             OUTLINE,
         )
         return pixels
-    top = "peak" if options.normalize else f"{peak:.2g}" if peak < 10 or peak >= 1e4 else f"{peak:.0f}"
+    top = (
+        "peak"
+        if options.normalize
+        else f"{peak:.2g}"
+        if peak < 10 or peak >= 1e4
+        else f"{peak:.0f}"
+    )
     bar = width - _MARGIN - text_width(top) - GAP - _BAR_WIDTH
     pixels[30:39, bar : bar + _BAR_WIDTH] = colours[:: len(colours) // _BAR_WIDTH, 0]
     write(pixels, "0", bar - 12, 39)
@@ -84,7 +107,11 @@ def captioned(body: Array, one: Map, options: Options, note: str, colours: Array
 
 
 def with_prediction(picture: Array, predicted: int, label: str | None) -> Array:
-    footer, start, end = blank(FOOTER_HEIGHT, picture.shape[1]), "The model predicted", f"class {predicted}"
+    footer, start, end = (
+        blank(FOOTER_HEIGHT, picture.shape[1]),
+        "The model predicted",
+        f"class {predicted}",
+    )
     room = picture.shape[1] - 2 * _MARGIN - text_width(f"{start}_ ({end})", 14)
     line = f"{start} {shortened(label, room, 14)} ({end})" if label else f"{start} {end}"
     write(footer, line, _MARGIN, 16, 14, OUTLINE)

@@ -17,7 +17,13 @@ _IN_NO_FONT = "\uffff"  # Unicode will never assign it.
 _PROBE_SIZE = 24
 _LATIN_1 = frozenset(map(chr, [*range(0x20, 0x7F), *range(0xA0, 0x100)]))
 # Best first, without the fonts that add no character to those before them.
-_FC_MATCH = ["fc-match", "--sort", "--format", "%{outline}\t%{color}\t%{index}\t%{charset}\t%{file}\n", "sans-serif"]
+_FC_MATCH = [
+    "fc-match",
+    "--sort",
+    "--format",
+    "%{outline}\t%{color}\t%{index}\t%{charset}\t%{file}\n",
+    "sans-serif",
+]
 _FC_MATCH_SECONDS = 60  # Its first run on a machine reads every font.
 
 
@@ -99,7 +105,9 @@ def _named_fonts() -> list[Font]:
             fonts.append(ProbedFont(probe, functools.partial(ImageFont.truetype, path)))
         except OSError as error:
             _LOGGER.warning(
-                "Cannot open the font %r: %s. Set GRADSERVE_FONT to a TrueType or OpenType file.", path, error
+                "Cannot open the font %r: %s. Set GRADSERVE_FONT to a TrueType or OpenType file.",
+                path,
+                error,
             )
     return fonts
 
@@ -107,11 +115,15 @@ def _named_fonts() -> list[Font]:
 def _system_fonts() -> list[Font]:
     """Those that fontconfig offers for sans-serif text, or none where it is not installed."""
     try:
-        listing = subprocess.run(_FC_MATCH, capture_output=True, check=True, timeout=_FC_MATCH_SECONDS).stdout
+        listing = subprocess.run(
+            _FC_MATCH, capture_output=True, check=True, timeout=_FC_MATCH_SECONDS
+        ).stdout
     except FileNotFoundError:
         return []
     except (OSError, subprocess.SubprocessError) as error:
-        _LOGGER.warning("Cannot list the system's fonts: %s. Name a font file in GRADSERVE_FONT.", error)
+        _LOGGER.warning(
+            "Cannot list the system's fonts: %s. Name a font file in GRADSERVE_FONT.", error
+        )
         return []
     fonts: list[Font] = []
     for line in listing.splitlines():

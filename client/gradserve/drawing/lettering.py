@@ -39,12 +39,16 @@ class _SizedRun:
 
     def draw(self, canvas: ImageDraw.ImageDraw, x: int, baseline: int, colour: Colour) -> None:
         if isinstance(self.font, ImageFont.FreeTypeFont):
-            canvas.text((x, baseline), self.text, colour, self.font, anchor="ls", direction=self.direction)
+            canvas.text(
+                (x, baseline), self.text, colour, self.font, anchor="ls", direction=self.direction
+            )
         else:  # A bitmap font is placed by its top.
             canvas.text((x, baseline - _BITMAP_ASCENT), self.text, colour, self.font)
 
 
-def write(pixels: Array, text: str, x: int, baseline: int, size: int = SMALL, colour: Colour = GREY) -> None:
+def write(
+    pixels: Array, text: str, x: int, baseline: int, size: int = SMALL, colour: Colour = GREY
+) -> None:
     """Writes light text on dark pixels, from `x` rightwards. What falls outside `pixels` is cut off."""
     stamp = _stamp(text, size, colour)
     top = baseline - 2 * size

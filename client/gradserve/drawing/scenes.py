@@ -34,13 +34,19 @@ class Scene:
 
     def levels(self, heat: Array) -> Array:
         """Part of the heat, from 0 to 255 at the peak."""
-        return (heat / self.peak * 255 + 0.5).astype(np.uint8) if self.peak else np.zeros(heat.shape, np.uint8)
+        return (
+            (heat / self.peak * 255 + 0.5).astype(np.uint8)
+            if self.peak
+            else np.zeros(heat.shape, np.uint8)
+        )
 
 
 def compose(one: Map, sample: Sample | None, box: Box | None, side: int) -> Scene:
     """`side` is as many pixels of a photo as can be shown."""
     if one.heatmap is None:
-        raise InvalidArgument("There is no heatmap to draw. Ask for the format 'float32' or 'uint8'.")
+        raise InvalidArgument(
+            "There is no heatmap to draw. Ask for the format 'float32' or 'uint8'."
+        )
     heat, axes = np.atleast_1d(one.heatmap), one.axes
     if axes and heat.ndim > len(axes):  # Tiled along the channels.
         heat = heat[tuple(slice(None) if axis in axes else 0 for axis in range(heat.ndim))]
@@ -74,7 +80,10 @@ def _over_whole_axes(heat: Array, spans: tuple[tuple[float, float], ...], side: 
         column = (-1,) + (1,) * (heat.ndim - axis - 1)
         weight = (places - before).astype(np.float32).reshape(column)
         inside = ((places > -0.5) & (places < cells - 0.5)).reshape(column)
-        spread = heat.take(before, axis, mode="clip") * (1 - weight) + heat.take(before + 1, axis, mode="clip") * weight
+        spread = (
+            heat.take(before, axis, mode="clip") * (1 - weight)
+            + heat.take(before + 1, axis, mode="clip") * weight
+        )
         heat = spread * inside
     return heat
 
@@ -88,5 +97,10 @@ def _positions_first(array: Array, axes: tuple[int, ...], heat_shape: tuple[int,
         if sample.ndim > max(axes) and sample.size:
             readings.append(np.moveaxis(sample, axes, range(len(axes))))
     if not readings:
-        raise InvalidArgument(f"The map lies over axes {axes}, but the sample has shape {array.shape}.")
-    return max(readings, key=lambda one: (one.shape[: len(axes)] == heat_shape, math.prod(one.shape[: len(axes)])))
+        raise InvalidArgument(
+            f"The map lies over axes {axes}, but the sample has shape {array.shape}."
+        )
+    return max(
+        readings,
+        key=lambda one: (one.shape[: len(axes)] == heat_shape, math.prod(one.shape[: len(axes)])),
+    )

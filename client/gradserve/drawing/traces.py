@@ -46,7 +46,9 @@ def plot(scene: Scene, width: int, max_height: int, names: Sequence[str]) -> tup
     else:
         area[:] = colours
     for number, label in enumerate(labels):
-        lettering.write(pixels, label, left - 6 - lettering.text_width(label), number * lane + lane // 2 + 4)
+        lettering.write(
+            pixels, label, left - 6 - lettering.text_width(label), number * lane + lane // 2 + 4
+        )
 
     def column_of(step: float) -> int:
         return left + min(max(round(step / max(steps - 1, 1) * (columns - 1)), 0), columns - 1)
@@ -57,7 +59,9 @@ def plot(scene: Scene, width: int, max_height: int, names: Sequence[str]) -> tup
     for step in range(0, steps, _round_up(steps * _TICK_SPACING / columns)):
         x, length = column_of(step), lettering.text_width(str(step))
         pixels[height : height + 4, x] = lettering.GREY
-        lettering.write(pixels, str(step or "step 0"), min(x - length // 2, width - length - 2), height + 17)
+        lettering.write(
+            pixels, str(step or "step 0"), min(x - length // 2, width - length - 2), height + 17
+        )
     note = "importance over time" + (", shared by all channels" if total != 1 else "")
     return pixels, note + (f" ({len(shown)} of {total} drawn)" if len(shown) < total else "")
 
@@ -77,7 +81,9 @@ def _envelope(values: Array, columns: int) -> tuple[Array, Array]:
     low, high = np.minimum(crossings[:-1], crossings[1:]), np.maximum(crossings[:-1], crossings[1:])
     # Each column's steps, the last repeated to make them as many. This is faster than `reduceat`.
     first, last = after[:-1], before[1:]
-    within = values.take(np.minimum(first + np.arange((last - first).max() + 1)[:, None], last), axis=0)
+    within = values.take(
+        np.minimum(first + np.arange((last - first).max() + 1)[:, None], last), axis=0
+    )
     holds_step = (first <= last)[:, None]
     np.minimum(low, within.min(axis=0), out=low, where=holds_step)
     np.maximum(high, within.max(axis=0), out=high, where=holds_step)

@@ -30,7 +30,9 @@ def gradcam_plus_plus(activations: tf.Tensor, gradients: tf.Tensor) -> tf.Tensor
 def xgradcam(activations: tf.Tensor, gradients: tf.Tensor) -> tf.Tensor:
     """Weight each channel by Σ(A·g) / ΣA, or by 0 where ΣA is 0 (Fu et al. 2020)."""
     products = tf.reduce_sum(activations * gradients, axis=1)
-    return _weighted(activations, tf.math.divide_no_nan(products, tf.reduce_sum(activations, axis=1)))
+    return _weighted(
+        activations, tf.math.divide_no_nan(products, tf.reduce_sum(activations, axis=1))
+    )
 
 
 def hirescam(activations: tf.Tensor, gradients: tf.Tensor) -> tf.Tensor:
@@ -49,7 +51,9 @@ def ablationcam(activations: tf.Tensor, scores: tf.Tensor) -> tf.Tensor:
     In place of gradients it takes (batch, 1, 1 + channel): y, and then y with each channel zeroed.
     """
     whole = scores[:, 0, :1]
-    return _weighted(activations, (whole - scores[:, 0, 1:]) / tf.where(whole == 0, 1.0, tf.abs(whole)))
+    return _weighted(
+        activations, (whole - scores[:, 0, 1:]) / tf.where(whole == 0, 1.0, tf.abs(whole))
+    )
 
 
 def eigencam(activations: tf.Tensor, gradients: tf.Tensor) -> tf.Tensor:
@@ -67,11 +71,17 @@ def eigencam(activations: tf.Tensor, gradients: tf.Tensor) -> tf.Tensor:
         return vectors[..., -1] * tf.sqrt(tf.nn.relu(values[:, -1:]))
 
     def by_channel() -> tf.Tensor:
-        return _weighted(centred, tf.linalg.eigh(tf.matmul(centred, centred, transpose_a=True))[1][..., -1])
+        return _weighted(
+            centred, tf.linalg.eigh(tf.matmul(centred, centred, transpose_a=True))[1][..., -1]
+        )
 
     projection = tf.cond(tf.shape(centred)[1] < tf.shape(centred)[2], by_position, by_channel)
-    agreement = tf.reduce_sum(projection * tf.reduce_sum(exact * exact, axis=2), axis=1, keepdims=True)
-    return tf.where(finite, tf.cast(tf.where(agreement < 0, -projection, projection), tf.float32), math.inf)
+    agreement = tf.reduce_sum(
+        projection * tf.reduce_sum(exact * exact, axis=2), axis=1, keepdims=True
+    )
+    return tf.where(
+        finite, tf.cast(tf.where(agreement < 0, -projection, projection), tf.float32), math.inf
+    )
 
 
 DEFAULT_METHOD, ABLATION, CLASS_BLIND = "gradcam", "ablationcam", "eigencam"

@@ -72,7 +72,11 @@ def make_sample(model: ModelInfo, sizes: Sequence[int], seed: int) -> dict[str, 
     for one in model.inputs:
         shape = _filled(one, sizes)
         # Integers may be indices into a table, and any table has rows 0 and 1.
-        values = random.standard_normal(shape) if "float" in one.dtype else random.integers(2, size=shape)
+        values = (
+            random.standard_normal(shape)
+            if "float" in one.dtype
+            else random.integers(2, size=shape)
+        )
         sample[one.name] = np.asarray(values, one.dtype)
     return sample
 
@@ -88,7 +92,11 @@ def metrics_url(address: str, given: str | None) -> str | None:
     """The default metrics port says nothing of a server at another address."""
     if given:
         return given if given.startswith(("http://", "https://")) else f"http://{given}/metrics"
-    return f"http://{connection.DEFAULT_METRICS_ADDRESS}/metrics" if address == DEFAULT_ADDRESS else None
+    return (
+        f"http://{connection.DEFAULT_METRICS_ADDRESS}/metrics"
+        if address == DEFAULT_ADDRESS
+        else None
+    )
 
 
 def _filled(one: InputInfo, sizes: Sequence[int]) -> tuple[int, ...]:
@@ -112,12 +120,19 @@ class _StageSplit:
 
     def since_start(self) -> dict[str, Any]:
         grown = self._read() - self._before
-        counts = {stage: count for (name, stage), count in grown.items() if name == f"{_STAGES}_count"}
+        counts = {
+            stage: count for (name, stage), count in grown.items() if name == f"{_STAGES}_count"
+        }
         if self._problem or not counts:
-            return {"unavailable": self._problem or f"{self._url} counted no answer from this model."}
+            return {
+                "unavailable": self._problem or f"{self._url} counted no answer from this model."
+            }
         return {
             "answered": int(max(counts.values())),
-            "stage_ms": {stage: 1000 * grown[f"{_STAGES}_sum", stage] / count for stage, count in counts.items()},
+            "stage_ms": {
+                stage: 1000 * grown[f"{_STAGES}_sum", stage] / count
+                for stage, count in counts.items()
+            },
             "mean_batch": grown[f"{_BATCHES}_sum", ""] / max(grown[f"{_BATCHES}_count", ""], 1),
         }
 
@@ -130,7 +145,12 @@ class _StageSplit:
             except (OSError, ValueError, http.client.HTTPException) as error:
                 self._problem = f"Cannot read {self._url}: {cause(error)}"
             else:
-                ours = [one for family in families for one in family.samples if one.labels.get("model") == self._model]
+                ours = [
+                    one
+                    for family in families
+                    for one in family.samples
+                    if one.labels.get("model") == self._model
+                ]
                 totals = {(one.name, one.labels.get("stage", "")): one.value for one in ours}
         return Counter(totals)
 
@@ -145,14 +165,22 @@ def _as_text(report: Mapping[str, Any]) -> str:
         "Answered": f"{report['answered']} in {report['seconds']:.1f} s, {report['per_second']:.1f} a second",
     }
     if report["answered"]:
-        lines["Latency"] = ", ".join(f"{name} {report[f'{name}_ms']:.2f} ms" for name in ("p50", "p99", "max"))
-    lines["Errors"] = ", ".join(f"{count} {code}" for code, count in report["errors"].items()) or "none"
+        lines["Latency"] = ", ".join(
+            f"{name} {report[f'{name}_ms']:.2f} ms" for name in ("p50", "p99", "max")
+        )
+    lines["Errors"] = (
+        ", ".join(f"{count} {code}" for code, count in report["errors"].items()) or "none"
+    )
     if report["unsent"]:
-        lines["Unsent"] = f"{report['unsent']} were due, but every caller was busy. The rate was not reached."
+        lines["Unsent"] = (
+            f"{report['unsent']} were due, but every caller was busy. The rate was not reached."
+        )
     lines["Client"] = f"{report['client_cpus']:.2f} CPUs"
     if "unavailable" in server:
         lines["Server"] = f"No stage split. {server['unavailable']}"
     else:
         stages = ", ".join(f"{stage} {ms:.2f} ms" for stage, ms in server["stage_ms"].items())
-        lines["Server"] = f"{stages} (means of {server['answered']}), mean batch {server['mean_batch']:.1f}"
+        lines["Server"] = (
+            f"{stages} (means of {server['answered']}), mean batch {server['mean_batch']:.1f}"
+        )
     return "\n".join(f"{title:9}{text}" for title, text in lines.items())

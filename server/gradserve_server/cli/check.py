@@ -33,7 +33,9 @@ _LINE = 116
 def run(arguments: argparse.Namespace) -> None:
     with tqdm(desc="Loading", bar_format="{desc}", leave=False, disable=None):
         model = open_source(arguments)
-        checker = Checker(model, choose_layers(model, arguments.layer), arguments.method, arguments.seed)
+        checker = Checker(
+            model, choose_layers(model, arguments.layer), arguments.method, arguments.seed
+        )
         works, problems = [], list[LoadError]()
         for name, sample in _draw_samples(arguments, model, problems):
             with _blaming(name, problems):
@@ -43,12 +45,16 @@ def run(arguments: argparse.Namespace) -> None:
     for problem in problems:
         print(f"gradserve: Left out {problem}", file=sys.stderr)
     if arguments.engines:
-        with tqdm(desc="Building each layer's engines", bar_format="{desc}", leave=False, disable=None):
+        with tqdm(
+            desc="Building each layer's engines", bar_format="{desc}", leave=False, disable=None
+        ):
             model.warm()
             conversion.stop()
 
     deadline = time.monotonic() + arguments.seconds
-    with tqdm(total=len(works) * len(checker.candidates), unit=" maps", leave=False, disable=None) as progress:
+    with tqdm(
+        total=len(works) * len(checker.candidates), unit=" maps", leave=False, disable=None
+    ) as progress:
         for name, work in works:
             progress.set_description(f"Sample {checker.count + 1} of {len(works)}")
             with _blaming(name):
@@ -59,7 +65,9 @@ def run(arguments: argparse.Namespace) -> None:
     (_print_json if arguments.json else _print_report)(model, checker, names, arguments)
 
 
-def _draw_samples(arguments: argparse.Namespace, model: Model, problems: list[LoadError]) -> list[tuple[str, Sample]]:
+def _draw_samples(
+    arguments: argparse.Namespace, model: Model, problems: list[LoadError]
+) -> list[tuple[str, Sample]]:
     """At random, since files are often sorted by class. Only as many files are read as samples are wanted."""
     inputs, chance = model.info.inputs, random.Random(arguments.seed)
     listing = list_files(arguments.files, kinds := suffixes(inputs))
@@ -72,7 +80,9 @@ def _draw_samples(arguments: argparse.Namespace, model: Model, problems: list[Lo
     def samples() -> Iterator[tuple[str, Sample]]:
         for file in files[: arguments.samples]:
             with _blaming(file, problems):
-                for read in read_samples(Path(file), inputs, columns=arguments.columns, decimal=arguments.decimal):
+                for read in read_samples(
+                    Path(file), inputs, columns=arguments.columns, decimal=arguments.decimal
+                ):
                     yield file if read.index is None else f"{file}[{read.index}]", read.sample
 
     return heapq.nsmallest(arguments.samples, samples(), key=lambda _: chance.random())
@@ -89,7 +99,9 @@ def _blaming(name: str, problems: list[LoadError] | None = None) -> Iterator[Non
         problems.append(LoadError(f"{name!r}: {error}"))
 
 
-def _print_json(model: Model, checker: Checker, names: list[str], arguments: argparse.Namespace) -> None:
+def _print_json(
+    model: Model, checker: Checker, names: list[str], arguments: argparse.Namespace
+) -> None:
     best = recommend(checker.candidates)
     report = {
         "output": model.default_output.name,
@@ -113,10 +125,14 @@ def _print_json(model: Model, checker: Checker, names: list[str], arguments: arg
     print(json.dumps(report))
 
 
-def _print_report(model: Model, checker: Checker, names: list[str], arguments: argparse.Namespace) -> None:
+def _print_report(
+    model: Model, checker: Checker, names: list[str], arguments: argparse.Namespace
+) -> None:
     best, regression = recommend(checker.candidates), _is_regression(model)
     score = "the output's value" if regression else "the target's probability"
-    rows = [["layer", "method", "deletion", "insertion", "gain", "drop", "blank", "change", "ms", ""]]
+    rows = [
+        ["layer", "method", "deletion", "insertion", "gain", "drop", "blank", "change", "ms", ""]
+    ]
     rows += [_row(one, one is best, regression) for one in checker.candidates]
     print_table(f"{checker.count} sample{'s' * (checker.count > 1)}, scored by {score}", rows)
 
@@ -132,11 +148,17 @@ def _print_report(model: Model, checker: Checker, names: list[str], arguments: a
     if any(one.skipped for one in checker.candidates):
         notes.append("A method that is named with --method is never skipped.")
     if checker.count < len(names):
-        notes.append(f"Stopped after {checker.count} of {len(names)} samples. Raise --seconds for more.")
+        notes.append(
+            f"Stopped after {checker.count} of {len(names)} samples. Raise --seconds for more."
+        )
     if checker.count < _FEW_SAMPLES:
         notes.append(f"With fewer than {_FEW_SAMPLES} samples, chance can decide the order.")
     print("", *(textwrap.fill(note, _LINE) for note in notes), "", sep="\n")
-    print(_advice(model, best) if best else "No candidate passes. Try more samples, or other layers with --layer.")
+    print(
+        _advice(model, best)
+        if best
+        else "No candidate passes. Try more samples, or other layers with --layer."
+    )
 
 
 def _row(candidate: Candidate, recommended: bool, regression: bool) -> list[str]:
@@ -145,11 +167,23 @@ def _row(candidate: Candidate, recommended: bool, regression: bool) -> list[str]
     def cell(name: str, style: str) -> str:
         return "-" if summary[name] is None else format(summary[name], style)
 
-    gain = cell("gain", score) + (f" ± {cell('gain_error', score)}" if summary["gain_error"] else "")
+    gain = cell("gain", score) + (
+        f" ± {cell('gain_error', score)}" if summary["gain_error"] else ""
+    )
     remark = f"skipped: {candidate.skipped}" if candidate.skipped else ", ".join(candidate.faults)
     return [
-        *(candidate.layer, candidate.method, cell("deletion", score), cell("insertion", score), gain),
-        *(cell("drop", score if regression else ".0%"), cell("blank", ".0%"), cell("change", ".2f")),
+        *(
+            candidate.layer,
+            candidate.method,
+            cell("deletion", score),
+            cell("insertion", score),
+            gain,
+        ),
+        *(
+            cell("drop", score if regression else ".0%"),
+            cell("blank", ".0%"),
+            cell("change", ".2f"),
+        ),
         *(cell("milliseconds", ".1f"), "<- recommended" if recommended else remark),
     ]
 

@@ -15,12 +15,22 @@ DEFAULT_METRICS_ADDRESS = "127.0.0.1:9464"
 def flags() -> argparse.ArgumentParser:
     parent = argparse.ArgumentParser(add_help=False)
     group = parent.add_argument_group("the server")
-    group.add_argument("--address", default=DEFAULT_ADDRESS, metavar="HOST:PORT", help="default: %(default)s")
-    group.add_argument("--model", default="", metavar="NAME", help="default: the server's only model")
-    group.add_argument("--token-file", type=Path, metavar="FILE", help="send the first token in this file")
+    group.add_argument(
+        "--address", default=DEFAULT_ADDRESS, metavar="HOST:PORT", help="default: %(default)s"
+    )
+    group.add_argument(
+        "--model", default="", metavar="NAME", help="default: the server's only model"
+    )
+    group.add_argument(
+        "--token-file", type=Path, metavar="FILE", help="send the first token in this file"
+    )
     group.add_argument("--tls", action="store_true", help="use TLS, trusting the usual authorities")
-    group.add_argument("--tls-ca", type=Path, metavar="FILE", help="use TLS, trusting these certificates, as PEM")
-    group.add_argument("--tls-cert", type=Path, metavar="FILE", help="use mutual TLS with this certificate chain")
+    group.add_argument(
+        "--tls-ca", type=Path, metavar="FILE", help="use TLS, trusting these certificates, as PEM"
+    )
+    group.add_argument(
+        "--tls-cert", type=Path, metavar="FILE", help="use mutual TLS with this certificate chain"
+    )
     group.add_argument("--tls-key", type=Path, metavar="FILE", help="its private key, as PEM")
     return parent
 
@@ -36,4 +46,6 @@ def credentials(arguments: argparse.Namespace) -> grpc.ChannelCredentials | None
         raise LoadError("Mutual TLS needs both --tls-cert and --tls-key.")
     if not (arguments.tls or any(files)):
         return None
-    return grpc.ssl_channel_credentials(*(read_text(path).encode() if path else None for path in files))
+    return grpc.ssl_channel_credentials(
+        *(read_text(path).encode() if path else None for path in files)
+    )

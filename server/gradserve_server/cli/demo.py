@@ -24,7 +24,8 @@ def run(arguments: argparse.Namespace) -> None:
     _download()
     photo = files(__package__).joinpath(_PHOTO).read_bytes()
     print(
-        "Starting a server with ResNet-50. The first start builds its engines, which takes about a minute.", flush=True
+        "Starting a server with ResNet-50. The first start builds its engines, which takes about a minute.",
+        flush=True,
     )
     seconds = []
     child = ChildServer(f"resnet=hf://{_MODEL}", environment={"HF_HUB_OFFLINE": "1"})
@@ -37,12 +38,18 @@ def run(arguments: argparse.Namespace) -> None:
     try:
         _PICTURE.write_bytes(draw(result, photo))
     except OSError as error:
-        raise LoadError(f"Cannot write {_PICTURE} here: {error.strerror}. Run the demo in another folder.") from None
+        raise LoadError(
+            f"Cannot write {_PICTURE} here: {error.strerror}. Run the demo in another folder."
+        ) from None
     odds = np.exp(result.outputs - result.outputs.max())
     print(f"Class    {result.label} ({result.target})")
-    print(f"Score    {result.score:.2f} (the model's logit; {odds[result.target] / odds.sum():.0%} after softmax)")
+    print(
+        f"Score    {result.score:.2f} (the model's logit; {odds[result.target] / odds.sum():.0%} after softmax)"
+    )
     print(f"Engine   {result.engine} on {device}, at layer {result.layer}")
-    print(f"Latency  {statistics.median(seconds) * 1000:.1f} ms from PNG to map over gRPC (median of {_TIMED_CALLS})")
+    print(
+        f"Latency  {statistics.median(seconds) * 1000:.1f} ms from PNG to map over gRPC (median of {_TIMED_CALLS})"
+    )
     print(f"Picture  {_PICTURE.absolute()}")
 
 

@@ -41,7 +41,9 @@ def run(arguments: argparse.Namespace) -> None:
     cv2.setNumThreads(0)  # Whole pictures are drawn side by side instead.
     options = _options(arguments)
     token, credentials = connection.token(arguments), connection.credentials(arguments)
-    with Client(arguments.address, token=token, credentials=credentials, timeout=arguments.timeout) as client:
+    with Client(
+        arguments.address, token=token, credentials=credentials, timeout=arguments.timeout
+    ) as client:
         model = _find_model(client, arguments)
         listing = folders.list_files(arguments.files, kinds := suffixes(model.inputs))
         taken = f"model {model.name!r} takes {', '.join(sorted(kinds))}"
@@ -50,7 +52,9 @@ def run(arguments: argparse.Namespace) -> None:
         try:
             arguments.out.mkdir(parents=True, exist_ok=True)
         except OSError as error:
-            raise LoadError(f"Cannot make the folder {str(arguments.out)!r}: {error.strerror}.") from None
+            raise LoadError(
+                f"Cannot make the folder {str(arguments.out)!r}: {error.strerror}."
+            ) from None
         report = Report(listing.files, model, as_json=arguments.json)
         try:
             with closing(report):
@@ -58,11 +62,19 @@ def run(arguments: argparse.Namespace) -> None:
                     report.note(f"Passed over {listing.skipped} other files or links: {taken}.")
                 for problem in listing.unreadable:
                     report.failure(problem.filename, None, f"Cannot list it: {problem.strerror}.")
-                _save_all(_answers(client, model, listing, arguments, options), listing, arguments, report)
+                _save_all(
+                    _answers(client, model, listing, arguments, options), listing, arguments, report
+                )
         except OSError as error:  # From printing.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes again as it exits.
+            os.dup2(
+                os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno()
+            )  # Python flushes again as it exits.
             is_closed = isinstance(error, BrokenPipeError)
-            sys.exit(128 + signal.SIGPIPE if is_closed else f"gradserve: Cannot print the results: {error.strerror}.")
+            sys.exit(
+                128 + signal.SIGPIPE
+                if is_closed
+                else f"gradserve: Cannot print the results: {error.strerror}."
+            )
     if report.failed:
         raise LoadError(f"{report.failed} of {report.explained + report.failed} failed.")
 
@@ -71,7 +83,9 @@ def _find_model(client: Client, arguments: argparse.Namespace) -> ModelInfo:
     try:
         return client.get_model(arguments.model, version=arguments.version)
     except (InvalidArgument, NotFound) as error:
-        raise error if arguments.model else LoadError(f"{error} Give its name to --model.") from None
+        raise (
+            error if arguments.model else LoadError(f"{error} Give its name to --model.")
+        ) from None
 
 
 def _options(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -89,7 +103,11 @@ def _options(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def _answers(
-    client: Client, model: ModelInfo, listing: folders.Listing, arguments: argparse.Namespace, options: dict[str, Any]
+    client: Client,
+    model: ModelInfo,
+    listing: folders.Listing,
+    arguments: argparse.Namespace,
+    options: dict[str, Any],
 ) -> Iterator[_Answer]:
     """In order, with a file that cannot be read in its place."""
     waiting: deque[tuple[str, FileSample | Error]] = deque()
@@ -103,7 +121,9 @@ def _answers(
                     waiting.append((file, read))
                     yield read.sample
             except Error as error:
-                waiting.append((file, type(error)(*error.args)))  # Its traceback would hold the file's contents.
+                waiting.append(
+                    (file, type(error)(*error.args))
+                )  # Its traceback would hold the file's contents.
 
     def unread() -> Iterator[_Answer]:
         while waiting and isinstance(error := waiting[0][1], Error):
@@ -116,8 +136,12 @@ def _answers(
         except Error as error:
             return str(error)
 
-    for result in client.explain_stream(model.name, samples(), version=arguments.version, **options):
-        if result.error and str(result.error) == refusal_of_no_sample():  # Then the fault is in the options.
+    for result in client.explain_stream(
+        model.name, samples(), version=arguments.version, **options
+    ):
+        if (
+            result.error and str(result.error) == refusal_of_no_sample()
+        ):  # Then the fault is in the options.
             raise result.error
         yield from unread()
         file, read = waiting.popleft()
@@ -127,7 +151,10 @@ def _answers(
 
 
 def _save_all(
-    answers: Iterator[_Answer], listing: folders.Listing, arguments: argparse.Namespace, report: Report
+    answers: Iterator[_Answer],
+    listing: folders.Listing,
+    arguments: argparse.Namespace,
+    report: Report,
 ) -> None:
     unwritten: deque[tuple[_Answer, Future[list[Saved]]]] = deque()
 
@@ -157,7 +184,9 @@ def _save(answer: _Answer, place: Path, arguments: argparse.Namespace) -> list[S
             style = {"format": arguments.picture, "max_side": arguments.picture_size}
             alone = dataclasses.replace(result, maps=(one,))
             contents[suffix] = draw(alone, read.sample, channels=read.channels, **style)
-        tag = f".sample{read.index}" * (read.index is not None) + f".map{number}" * (len(result.maps) > 1)
+        tag = f".sample{read.index}" * (read.index is not None) + f".map{number}" * (
+            len(result.maps) > 1
+        )
         saved.append(Saved(one, *folders.write_new(place, tag, contents)))
     return saved
 
@@ -166,9 +195,13 @@ def _report(answer: _Answer, saving: Future[list[Saved]], out: Path, report: Rep
     index = answer.read.index if answer.read else None
     error = saving.exception()
     if isinstance(error, OSError) and error.errno in _NO_ROOM:
-        raise LoadError(f"Cannot write to {str(out)!r}: {error.strerror}. Stopped after {report.explained} samples.")
+        raise LoadError(
+            f"Cannot write to {str(out)!r}: {error.strerror}. Stopped after {report.explained} samples."
+        )
     if isinstance(error, OSError):
-        report.failure(answer.file, index, f"Cannot write its result to {str(out)!r}: {error.strerror}.")
+        report.failure(
+            answer.file, index, f"Cannot write its result to {str(out)!r}: {error.strerror}."
+        )
     elif isinstance(error, Error):
         report.failure(answer.file, index, str(error))
     else:

@@ -35,12 +35,20 @@ def open_source(arguments: argparse.Namespace) -> Model:
 def _print_model(info: ModelInfo) -> None:
     print_table(
         "Inputs",
-        [(one.name, show(one.shape), one.dtype, "takes encoded images" * one.accepts_images) for one in info.inputs],
+        [
+            (one.name, show(one.shape), one.dtype, "takes encoded images" * one.accepts_images)
+            for one in info.inputs
+        ],
     )
     print_table(
         "\nOutputs",
         [
-            (one.name, show(one.shape), one.task or "cannot be explained", f"{one.classes} targets" * bool(one.task))
+            (
+                one.name,
+                show(one.shape),
+                one.task or "cannot be explained",
+                f"{one.classes} targets" * bool(one.task),
+            )
             for one in info.outputs
         ],
     )
@@ -53,7 +61,11 @@ def _print_model(info: ModelInfo) -> None:
 
 def _starter_settings(model: Model, source: str) -> str:
     output = model.default_output
-    lines = ["# Starter settings, for --config", f"[models.{model.name}]", f"source = {toml(source)}"]
+    lines = [
+        "# Starter settings, for --config",
+        f"[models.{model.name}]",
+        f"source = {toml(source)}",
+    ]
     if len(model.outputs) > 1:
         lines.append(f"output = {toml(output.name)}")
     lines += [f"layer = {toml(output.default_layer.name)}", f"task = {toml(output.scoring.task)}"]
@@ -66,24 +78,34 @@ def _starter_settings(model: Model, source: str) -> str:
             '# preprocessing = { mode = "tf", antialias = false }  # as in training; needed for encoded images'
         )
     if not model.compiled_shapes:
-        lines.append(f"# shapes = [{list(model.analysis.sample_shapes[0])}]  # the sizes to make fast")
+        lines.append(
+            f"# shapes = [{list(model.analysis.sample_shapes[0])}]  # the sizes to make fast"
+        )
     return "\n".join(lines)
 
 
 def _print_engines(model: Model) -> None:
     runner = model.runners[model.default_output, model.default_output.default_layer]
-    trials = tuning.run_trials(runner.program, runner.plain, model.analysis.probe(1), tuning.engines_for(model.device))
+    trials = tuning.run_trials(
+        runner.program, runner.plain, model.analysis.probe(1), tuning.engines_for(model.device)
+    )
     rows = [
         (trial.engine, f"dropped: {trial.failure}", "")
         if trial.failure
-        else (trial.engine, f"{trial.seconds * 1000:.2f} ms", f"differs from the plain graph by {trial.difference:.1e}")
+        else (
+            trial.engine,
+            f"{trial.seconds * 1000:.2f} ms",
+            f"differs from the plain graph by {trial.difference:.1e}",
+        )
         for trial in trials
     ]
     print_table(f"\nEngines on {model.device}", rows)
     del trials
     model.warm()
     conversion.stop()
-    print(f"Serving would use {model.info.engine}, with the batch sizes {list(model.info.batch_sizes)}.")
+    print(
+        f"Serving would use {model.info.engine}, with the batch sizes {list(model.info.batch_sizes)}."
+    )
 
 
 def print_table(title: str, rows: Sequence[Sequence[str]]) -> None:

@@ -20,7 +20,9 @@ _STARTING_THRESHOLD, _SERVING_THRESHOLD = 50_000, gc.get_threshold()[0]
 
 
 def run(arguments: argparse.Namespace) -> None:
-    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))  # Until the server starts, there is nothing to finish.
+    signal.signal(
+        signal.SIGTERM, lambda *_: os._exit(0)
+    )  # Until the server starts, there is nothing to finish.
     settings, folder = read_settings(arguments, _named_sources(arguments.models))
     if not (settings.models or arguments.repository):
         raise LoadError(
@@ -29,7 +31,9 @@ def run(arguments: argparse.Namespace) -> None:
         )
     _set_up_logging(arguments)
     tls_files = (arguments.tls_cert, arguments.tls_key, arguments.tls_client_ca)
-    access = Access(arguments.listen, *tls_files, arguments.token_file, arguments.allow_unauthenticated)
+    access = Access(
+        arguments.listen, *tls_files, arguments.token_file, arguments.allow_unauthenticated
+    )
 
     # TensorFlow and OpenCV count the machine's cores, and not the share of them that a container is allowed.
     for name in ("TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS", "OPENCV_FOR_THREADS_NUM"):
@@ -42,7 +46,9 @@ def run(arguments: argparse.Namespace) -> None:
     devices.configure_process()
 
     async def serve() -> None:
-        await Server(settings, folder, arguments.repository, access).run(arguments.metrics_listen, _announce)
+        await Server(settings, folder, arguments.repository, access).run(
+            arguments.metrics_listen, _announce
+        )
 
     logging.getLogger("tensorflow").setLevel(logging.ERROR)
     status = 0
@@ -59,12 +65,18 @@ def run(arguments: argparse.Namespace) -> None:
 def _set_up_logging(arguments: argparse.Namespace) -> None:
     fields = "%(asctime)s %(levelname)s %(message)s"
     handler = logging.StreamHandler()
-    handler.setFormatter(JsonFormatter(fields) if arguments.log_format == "json" else logging.Formatter(fields))
+    handler.setFormatter(
+        JsonFormatter(fields) if arguments.log_format == "json" else logging.Formatter(fields)
+    )
     logging.basicConfig(handlers=[handler])
     logging.captureWarnings(True)
     # gRPC logs a traceback whenever a caller hangs up just as its reply is sent.
-    logging.getLogger("grpc._cython.cygrpc").addFilter(lambda record: "ExecuteBatchError" not in repr(record.exc_info))
-    logging.getLogger("gradserve_server").setLevel(logging.DEBUG if arguments.log_requests else logging.INFO)
+    logging.getLogger("grpc._cython.cygrpc").addFilter(
+        lambda record: "ExecuteBatchError" not in repr(record.exc_info)
+    )
+    logging.getLogger("gradserve_server").setLevel(
+        logging.DEBUG if arguments.log_requests else logging.INFO
+    )
 
 
 def _announce(address: str, metrics_address: str) -> None:
@@ -77,7 +89,9 @@ def _named_sources(pairs: list[str]) -> dict[str, str]:
     for pair in pairs:
         name, _, source = pair.partition("=")
         if not source:
-            raise LoadError(f"{pair!r} is not NAME=SOURCE. Type, say, `gradserve serve mine={pair.rstrip('=')}`.")
+            raise LoadError(
+                f"{pair!r} is not NAME=SOURCE. Type, say, `gradserve serve mine={pair.rstrip('=')}`."
+            )
         if name in sources:
             raise LoadError(f"Two models are named {name!r}. Give each its own name.")
         sources[name] = source

@@ -11,13 +11,19 @@ from gradserve_server.settings import Settings, read_table, validate
 UNNAMED = "mine"
 
 
-def read_settings(arguments: argparse.Namespace, sources: Mapping[str, str]) -> tuple[Settings, Path]:
+def read_settings(
+    arguments: argparse.Namespace, sources: Mapping[str, str]
+) -> tuple[Settings, Path]:
     """Returns the folder that relative paths start from, too. A source given here replaces the file's."""
     table = read_table(arguments.config) if arguments.config else {}
     models = table.setdefault("models", {})
     for name, source in sources.items():
         if isinstance(models, dict) and isinstance(model := models.setdefault(name, {}), dict):
-            model["source"] = str(Path(source).absolute()) if arguments.config and Path(source).exists() else source
+            model["source"] = (
+                str(Path(source).absolute())
+                if arguments.config and Path(source).exists()
+                else source
+            )
             if arguments.trust_code:
                 model["trust_code"] = True
     return validate(Settings, table), arguments.config.parent if arguments.config else Path()
@@ -31,7 +37,11 @@ def find_model(arguments: argparse.Namespace) -> tuple[str, Settings, Path]:
     settings, folder = read_settings(arguments, {})
     if wanted in settings.models:
         return wanted, settings, folder
-    names = [name for name, model in settings.models.items() if _is_same(wanted, str(model.source), folder)]
+    names = [
+        name
+        for name, model in settings.models.items()
+        if _is_same(wanted, str(model.source), folder)
+    ]
     file = repr(str(arguments.config))
     if not names:
         raise LoadError(
@@ -39,7 +49,9 @@ def find_model(arguments: argparse.Namespace) -> tuple[str, Settings, Path]:
             + suggest(wanted, settings.models)
         )
     if len(names) > 1:
-        raise LoadError(f"In {file}, {wanted!r} is the source of {' and '.join(map(repr, names))}. Give one name.")
+        raise LoadError(
+            f"In {file}, {wanted!r} is the source of {' and '.join(map(repr, names))}. Give one name."
+        )
     return names[0], *read_settings(arguments, {names[0]: wanted})
 
 

@@ -28,7 +28,13 @@ _WORTH_PAGING_VALUES = 2**14
 
 
 def open_model(
-    name: str, source: Any, settings: ModelSettings, limits: Limits, folder: Path = Path(), *, warm: bool = True
+    name: str,
+    source: Any,
+    settings: ModelSettings,
+    limits: Limits,
+    folder: Path = Path(),
+    *,
+    warm: bool = True,
 ) -> Model:
     """`source` is a model in memory, or says where to find one. Relative paths start from `folder`."""
     stored = isinstance(source, str | os.PathLike)
@@ -40,7 +46,9 @@ def open_model(
                 if stored:
                     loaded = sources.load(os.fspath(source), settings, folder)
                 else:
-                    loaded = sources.Loaded(source, preprocessing=presets.carried_preprocessing(source))
+                    loaded = sources.Loaded(
+                        source, preprocessing=presets.carried_preprocessing(source)
+                    )
             detectors.refuse_without_task(detectors.classes_in(loaded.model), settings)
             traced = trace(loaded.model, settings.inputs, device)
             if stored and not settings.trust_code:
@@ -68,7 +76,9 @@ def _page_out(graph: Graph, runners: Collection[Runner]) -> None:
     large = {
         name: weight
         for name, weight in graph.weights.items()
-        if id(weight) not in in_use and not isinstance(weight, tf.Variable) and weight.dtype == tf.float32
+        if id(weight) not in in_use
+        and not isinstance(weight, tf.Variable)
+        and weight.dtype == tf.float32
         if weight.shape.num_elements() >= _WORTH_PAGING_VALUES
     }
     if large:
@@ -86,7 +96,11 @@ def _check_trace(model: Model, traced: Traced) -> None:
     except tf.errors.OpError:  # Channels first, say, which eager TensorFlow cannot run on a CPU.
         return
     answers = next(iter(model.runners.values())).plain.executable.answer(probe, sample_questions(1))
-    floats = [(ours, theirs) for ours, theirs in zip(answers[3:], expected, strict=True) if theirs.dtype.is_floating]
+    floats = [
+        (ours, theirs)
+        for ours, theirs in zip(answers[3:], expected, strict=True)
+        if theirs.dtype.is_floating
+    ]
     if difference(*zip(*floats, strict=True)) > _TRACE_TOLERANCE:
         raise LoadError(
             "Under tf.function with open sizes, it gives other outputs than when it is called. "
@@ -98,10 +112,19 @@ def _with_carried(settings: ModelSettings, loaded: sources.Loaded) -> ModelSetti
     """A preset's labels and preprocessing fill in whatever the settings leave unsaid."""
     filled: dict[str, Any] = {"labels": settings.labels or loaded.labels}
     if carried := loaded.preprocessing:
-        own = settings.preprocessing[0].model_dump(exclude_unset=True) if settings.preprocessing else {}
+        own = (
+            settings.preprocessing[0].model_dump(exclude_unset=True)
+            if settings.preprocessing
+            else {}
+        )
         if own.keys() & {"scale", "mean", "std"}:  # These three only make sense together.
             own = {"scale": 1.0, "mean": 0.0, "std": 1.0} | own
-        if isinstance(carried, ResizeThenCrop) and own.keys() & {"size", "crop", "interpolation", "antialias"}:
+        if isinstance(carried, ResizeThenCrop) and own.keys() & {
+            "size",
+            "crop",
+            "interpolation",
+            "antialias",
+        }:
             carried = carried.as_crop_then_resize()
         filled["preprocessing"] = (carried.model_copy(update=own),)
     return settings.model_copy(update=filled)

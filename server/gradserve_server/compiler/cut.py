@@ -31,14 +31,22 @@ def cut(model: str, analysis: Analysis, output: Output, layer: Layer, device: st
     halves = _Halves(model, analysis, output, layer)
     batch = 1 if analysis.seen.batch == 1 else None
     tensors = (graph.inputs, graph.outputs, halves.cut, layer.tensors, [output.tensor])
-    where = ([graph.places(some) for some in tensors], layer.grid, output.class_axis, output.scoring)
+    where = (
+        [graph.places(some) for some in tensors],
+        layer.grid,
+        output.class_axis,
+        output.scoring,
+    )
     return Program(
         model=model,
         key=repr((graph.digest, where)),
         trunk_key=repr((graph.digest, graph.places(graph.inputs), graph.places(halves.cut))),
         structure=repr((graph.with_constants_as_weights.structure_digest, where)),
         device=device,
-        inputs=[tf.TensorSpec([batch, *spec.shape[1:]], spec.dtype) for spec in analysis.traced.inputs.values()],
+        inputs=[
+            tf.TensorSpec([batch, *spec.shape[1:]], spec.dtype)
+            for spec in analysis.traced.inputs.values()
+        ],
         mask=tf.TensorSpec([None] * (1 + len(mask_shape(output.shape, output)))),
         channels=layer.grid.channels,
         head_growth=_head_growth(analysis, layer, halves.cut),
@@ -60,11 +68,17 @@ class _Halves:
         downstream = graph.descendants(layer.tensors)
         for name in downstream & graph.ancestors([output.tensor]):
             if CUSTOM_GRADIENT in (node := graph.nodes[name]).attr and not _is_swish(graph, node):
-                raise InvalidArgument(f"{self._refusal}: a tf.custom_gradient comes after it. Choose a later layer.")
+                raise InvalidArgument(
+                    f"{self._refusal}: a tf.custom_gradient comes after it. Choose a later layer."
+                )
         self._logits = output.ending.after(graph, layer.tensors)
-        self._masks = find_masks(analysis, layer, _side_inputs(analysis, layer, downstream, [output.tensor]))
+        self._masks = find_masks(
+            analysis, layer, _side_inputs(analysis, layer, downstream, [output.tensor])
+        )
         side_inputs = _side_inputs(analysis, layer, downstream, graph.outputs)
-        self.cut = list(dict.fromkeys([*layer.tensors, *side_inputs, *(mask.tensor for mask in self._masks)]))
+        self.cut = list(
+            dict.fromkeys([*layer.tensors, *side_inputs, *(mask.tensor for mask in self._masks)])
+        )
 
     @property
     def weights(self) -> list[Any]:
@@ -72,21 +86,30 @@ class _Halves:
 
     def with_weights(self, weights: Sequence[Any]) -> "_Halves":
         graph, other = self._graph.with_constants_as_weights, copy.copy(self)
-        other._graph = dataclasses.replace(graph, weights=dict(zip(graph.weights, weights, strict=True)))
+        other._graph = dataclasses.replace(
+            graph, weights=dict(zip(graph.weights, weights, strict=True))
+        )
         return other
 
     def trunk(self, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         return replay_guarded(self._graph, self._lookups, inputs, self.cut)
 
     def head(
-        self, cut: Cut, questions: tf.Tensor, mask: tf.Tensor | None = None, vector: tf.Tensor | None = None
+        self,
+        cut: Cut,
+        questions: tf.Tensor,
+        mask: tf.Tensor | None = None,
+        vector: tf.Tensor | None = None,
     ) -> list[tf.Tensor]:
         asked, batch = Question(*tf.unstack(questions, axis=1)), shape_of(questions)[0]
         stray_ids = tf.unstack(cut[-1], len(self._lookups)) if self._lookups else []
         cut = [tf.identity(tensor) for tensor in cut[: len(self.cut)]]
         outputs, logits, explained = self._predict(cut, batch)
         chosen = self._select(logits, explained, asked, mask, vector)
-        seeds = [chosen.seed * tf.reshape(weight, [-1, 1, 1]) for weight in (asked.logit_weight, asked.output_weight)]
+        seeds = [
+            chosen.seed * tf.reshape(weight, [-1, 1, 1])
+            for weight in (asked.logit_weight, asked.output_weight)
+        ]
         activations = cut[: len(self._layer.tensors)]
         try:
             gradients = tf.gradients([logits, explained], activations, seeds)
@@ -106,7 +129,12 @@ class _Halves:
         # A saturated output has no gradient either, but that is what was asked for.
         is_asked = tf.cast(tf.reduce_max(tf.abs(seeds[0]), axis=[1, 2]) > 0, tf.float32)
         no_gradient = is_asked * (1 - tf.reduce_max(has_gradient, axis=1))
-        summary = [chosen.target, chosen.score, no_gradient, *(tf.fill([batch], stray) for stray in stray_ids)]
+        summary = [
+            chosen.target,
+            chosen.score,
+            no_gradient,
+            *(tf.fill([batch], stray) for stray in stray_ids),
+        ]
         return [maps, tf.stack(summary, axis=1), chosen.ranking, *outputs, reached, *flat]
 
     def ablated(
@@ -116,33 +144,52 @@ class _Halves:
         cut = cut[: len(self.cut)]
         chosen = self._select(*self._predict(cut, 1)[1:], asked, mask, vector)
         repeated = [_repeated(tensor, rows) for tensor in cut]
-        activations, others = repeated[: len(self._layer.tensors)], repeated[len(self._layer.tensors) :]
+        activations, others = (
+            repeated[: len(self._layer.tensors)],
+            repeated[len(self._layer.tensors) :],
+        )
         view = self._grid.view(activations, rows)
         in_view = tf.reshape(dropped, [rows, *[1] * len(self._grid.positions), self._grid.channels])
         # The view only moves values about, so its gradient moves them back to the layer's own layout.
         zeroed = tf.gradients(view, activations, tf.broadcast_to(in_view, tf.shape(view)))
         kept = [tensor - tensor * where for tensor, where in zip(activations, zeroed, strict=True)]
-        return self._output.scoring.value(*self._predict([*kept, *others], rows)[1:], asked, chosen, vector)
+        return self._output.scoring.value(
+            *self._predict([*kept, *others], rows)[1:], asked, chosen, vector
+        )
 
-    def _predict(self, cut: Cut, batch: tf.Tensor | int) -> tuple[list[tf.Tensor], tf.Tensor, tf.Tensor]:
+    def _predict(
+        self, cut: Cut, batch: tf.Tensor | int
+    ) -> tuple[list[tf.Tensor], tf.Tensor, tf.Tensor]:
         """Returns the model's outputs, and then by position the logits and the values of the one explained."""
         outputs, explained, logits = self._forward(dict(zip(self.cut, cut, strict=True)))
         explained = self._by_position(explained, batch)
         return outputs, explained if logits is None else self._by_position(logits, batch), explained
 
     def _select(
-        self, logits: tf.Tensor, explained: tf.Tensor, asked: Question, mask: tf.Tensor | None, vector: tf.Tensor | None
+        self,
+        logits: tf.Tensor,
+        explained: tf.Tensor,
+        asked: Question,
+        mask: tf.Tensor | None,
+        vector: tf.Tensor | None,
     ) -> Selection:
         if mask is not None and self._output.scoring.dense:
             mask = tf.reshape(mask, [tf.shape(mask)[0], -1, 1])
         return self._output.scoring.select(logits, explained, asked, mask, vector)
 
-    def _forward(self, feeds: dict[str, tf.Tensor]) -> tuple[list[tf.Tensor], tf.Tensor, tf.Tensor | None]:
+    def _forward(
+        self, feeds: dict[str, tf.Tensor]
+    ) -> tuple[list[tf.Tensor], tf.Tensor, tf.Tensor | None]:
         """Returns the model's outputs, the explained one, and that as it would be without its last activations."""
         graph, explained = self._graph, self._output.tensor
         after_logits = graph.descendants(self._logits)
         tail = {node.name: node for node in self._output.ending.tail if node.name in after_logits}
-        operands = [tensor for node in tail.values() for tensor in node.input if producer(tensor) not in tail]
+        operands = [
+            tensor
+            for node in tail.values()
+            for tensor in node.input
+            if producer(tensor) not in tail
+        ]
         fetches = [*graph.outputs, explained, *self._logits.values(), *operands]
         values = dict(zip(fetches, graph.replay(feeds, fetches), strict=True))
         outputs = [values[tensor] for tensor in graph.outputs]
@@ -157,7 +204,9 @@ class _Halves:
         """Returns (batch, position, unit)."""
         rank, class_axis = 1 + len(self._output.shape), 1 + self._output.class_axis
         if class_axis < rank - 1:
-            output = tf.transpose(output, [*range(class_axis), *range(class_axis + 1, rank), class_axis])
+            output = tf.transpose(
+                output, [*range(class_axis), *range(class_axis + 1, rank), class_axis]
+            )
         return tf.reshape(tf.cast(output, tf.float32), [batch, -1, self._output.scoring.units])
 
 
@@ -172,7 +221,9 @@ def _head_growth(analysis: Analysis, layer: Layer, cut: list[str]) -> float:
     return computed / sum(sizes.get(tensor, 1) for tensor in cut)
 
 
-def _side_inputs(analysis: Analysis, layer: Layer, downstream: set[str], outputs: list[str]) -> list[str]:
+def _side_inputs(
+    analysis: Analysis, layer: Layer, downstream: set[str], outputs: list[str]
+) -> list[str]:
     """What `outputs` read from the trunk beside the layer: skip connections, other inputs, other outputs."""
     graph = analysis.traced.graph
     found: dict[str, None] = {}
@@ -194,4 +245,6 @@ def _side_inputs(analysis: Analysis, layer: Layer, downstream: set[str], outputs
 def _is_swish(graph: Graph, node: Node) -> bool:
     """TensorFlow's swish has a custom gradient only to save memory: differentiating its ops gives the same."""
     product = graph.nodes[producer(node.input[0])]
-    return product.op == "Mul" and any(graph.nodes[producer(one)].op == "Sigmoid" for one in product.input)
+    return product.op == "Mul" and any(
+        graph.nodes[producer(one)].op == "Sigmoid" for one in product.input
+    )

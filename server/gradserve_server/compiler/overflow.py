@@ -32,8 +32,29 @@ _LARGEST_TRIED_INTEGER = 256
 _SUMMING_OPS = {"AvgPool", "AvgPool3D", "Mean", "Prod", "ResizeBicubic", "ScaleAndTranslate", "Sum"}
 # These move, pick or squash values. An infinity from a logarithm or a root is no overflow either.
 _SAFE_OPS = (kinds.PASSIVE - _SUMMING_OPS - {"Cast"}) | {
-    *("Abs", "ClipByValue", "ConcatV2", "GatherV2", "Maximum", "Minimum", "Neg", "Select", "SelectV2", "StopGradient"),
-    *("Equal", "Greater", "GreaterEqual", "IsFinite", "IsInf", "IsNan", "Less", "LessEqual", "NotEqual"),
+    *(
+        "Abs",
+        "ClipByValue",
+        "ConcatV2",
+        "GatherV2",
+        "Maximum",
+        "Minimum",
+        "Neg",
+        "Select",
+        "SelectV2",
+        "StopGradient",
+    ),
+    *(
+        "Equal",
+        "Greater",
+        "GreaterEqual",
+        "IsFinite",
+        "IsInf",
+        "IsNan",
+        "Less",
+        "LessEqual",
+        "NotEqual",
+    ),
     *("Log", "Log1p", "Relu", "Relu6", "Rsqrt", "Sigmoid", "Sign", "Softmax", "Sqrt", "Tanh"),
     *("OnesLike", "Placeholder", "ZerosLike"),
 }
@@ -88,11 +109,15 @@ class OverflowCheck:
         if not any(array.dtype.kind == "f" for array in probe):
             return math.inf
         usual = max(magnitude(probe), 1)
-        find_overflows = self._trace(_with_small_integers(self._analysis, replacing_stray_ids(self._analysis.lookups)))
+        find_overflows = self._trace(
+            _with_small_integers(self._analysis, replacing_stray_ids(self._analysis.lookups))
+        )
 
         def overflows(largest: float) -> bool:
             try:
-                return any(find_overflows(_scaled(probe, sign * largest / usual)) for sign in (1, -1))
+                return any(
+                    find_overflows(_scaled(probe, sign * largest / usual)) for sign in (1, -1)
+                )
             except tf.errors.OpError:
                 return True
 
@@ -112,17 +137,23 @@ class _Watch:
 
     def __init__(self, model: Traced, build: Builder, device: str) -> None:
         self._graph, self._build = model.graph, build
-        data_nodes = [node for name, node in model.graph.nodes.items() if name in model.graph.data_nodes]
+        data_nodes = [
+            node for name, node in model.graph.nodes.items() if name in model.graph.data_nodes
+        ]
         self._nodes = [node for node in data_nodes if node.op not in _SAFE_OPS]
         self._ceilings: dict[str, float] = {}
         """The largest safe value of each tensor that is measured, in the order of the function's results."""
-        signature = [tf.TensorSpec([1, *spec.shape[1:]], spec.dtype) for spec in model.inputs.values()]
+        signature = [
+            tf.TensorSpec([1, *spec.shape[1:]], spec.dtype) for spec in model.inputs.values()
+        ]
         self._function = Function(traced(self._measure, signature, device), device)
 
     def overflows(self, inputs: list[Array]) -> list[str]:
         """The nodes that read only finite values, and yet read or wrote one that is too large."""
         peaks = dict(zip(self._ceilings, map(float, self._function(*inputs)), strict=True))
-        too_large = {name for name, peak in peaks.items() if not peak <= self._ceilings[name]}  # NaN too.
+        too_large = {
+            name for name, peak in peaks.items() if not peak <= self._ceilings[name]
+        }  # NaN too.
         non_finite = {name for name in too_large if not math.isfinite(peaks[name])}
         return [
             node.name
@@ -132,7 +163,9 @@ class _Watch:
 
     def _measure(self, *inputs: tf.Tensor) -> list[tf.Tensor]:
         names = list(dict.fromkeys(name for node in self._nodes for name in self._tensors_of(node)))
-        tensors = self._graph.replay(dict(zip(self._graph.inputs, inputs, strict=True)), names, self._build_op)
+        tensors = self._graph.replay(
+            dict(zip(self._graph.inputs, inputs, strict=True)), names, self._build_op
+        )
         peaks = []
         for name, tensor in zip(names, tensors, strict=True):
             if tensor.dtype.is_floating:
@@ -141,7 +174,9 @@ class _Watch:
         return peaks
 
     def _build_op(self, node: Node, operands: list[tf.Tensor]) -> Sequence[tf.Tensor]:
-        if node.op == "RealDiv":  # Dividing by zero is no overflow, and models that do so discard the result.
+        if (
+            node.op == "RealDiv"
+        ):  # Dividing by zero is no overflow, and models that do so discard the result.
             return [tf.math.divide_no_nan(*operands)]
         return self._build(node, operands)
 
@@ -149,14 +184,18 @@ class _Watch:
         """What a node reads from the data, and its result."""
         tensors = [*self._graph.data_inputs(node), f"{node.name}:0"]
         if node.op.startswith("FusedBatchNorm") and node.attr["is_training"].b:
-            tensors.append(f"{node.name}:2")  # The variance, where Keras 2 uses this op for layer norm.
+            tensors.append(
+                f"{node.name}:2"
+            )  # The variance, where Keras 2 uses this op for layer norm.
         return tensors
 
 
 def _grows_exponentially(graph: Graph) -> bool:
     nodes = [graph.nodes[name] for name in graph.data_nodes]
     exponents = [producer(node.input[1]) for node in nodes if node.op == "Pow"]
-    return any(node.op in _EXPONENTIAL_OPS for node in nodes) or not graph.data_nodes.isdisjoint(exponents)
+    return any(node.op in _EXPONENTIAL_OPS for node in nodes) or not graph.data_nodes.isdisjoint(
+        exponents
+    )
 
 
 def _scaled(probe: list[Array], factor: float) -> list[Array]:
@@ -169,8 +208,14 @@ def _with_small_integers(analysis: Analysis, build: Builder) -> Builder:
 
     def clipping(node: Node, operands: list[tf.Tensor]) -> Sequence[tf.Tensor]:
         casts_data = node.op == "Cast" and node.name in analysis.traced.graph.data_nodes
-        if casts_data and operands[0].dtype.is_floating and tf.as_dtype(node.attr["DstT"].type).is_integer:
-            operands = [tf.clip_by_value(operands[0], -_LARGEST_TRIED_INTEGER, _LARGEST_TRIED_INTEGER)]
+        if (
+            casts_data
+            and operands[0].dtype.is_floating
+            and tf.as_dtype(node.attr["DstT"].type).is_integer
+        ):
+            operands = [
+                tf.clip_by_value(operands[0], -_LARGEST_TRIED_INTEGER, _LARGEST_TRIED_INTEGER)
+            ]
         return build(node, operands)
 
     return clipping

@@ -64,7 +64,12 @@ class Scoring:
         return 2 if self.two_sided else self.units
 
     def select(
-        self, logits: tf.Tensor, outputs: tf.Tensor, asked: Question, mask: tf.Tensor | None, vector: tf.Tensor | None
+        self,
+        logits: tf.Tensor,
+        outputs: tf.Tensor,
+        asked: Question,
+        mask: tf.Tensor | None,
+        vector: tf.Tensor | None,
     ) -> Selection:
         """`logits` and `outputs` are (batch, position, unit). Each field of `asked` has a value per sample.
 
@@ -101,19 +106,34 @@ class Scoring:
         weights = chosen - against
         seed = weights[:, :, 1:] - weights[:, :, :1] if self.two_sided else weights
         if vector is not None and self.is_vector:
-            has_vector, (cosine, slope) = tf.reduce_any(vector != 0, axis=1), _cosine(outputs[:, 0], vector)
+            has_vector, (cosine, slope) = (
+                tf.reduce_any(vector != 0, axis=1),
+                _cosine(outputs[:, 0], vector),
+            )
             seed = tf.where(has_vector[:, None, None], slope[:, None], seed)
-            target, score = tf.where(has_vector, float(NO_CLASS), target), tf.where(has_vector, cosine, score)
+            target, score = (
+                tf.where(has_vector, float(NO_CLASS), target),
+                tf.where(has_vector, cosine, score),
+            )
         return Selection(seed, ranking, target, score, weights)
 
     def value(
-        self, logits: tf.Tensor, outputs: tf.Tensor, asked: Question, chosen: Selection, vector: tf.Tensor
+        self,
+        logits: tf.Tensor,
+        outputs: tf.Tensor,
+        asked: Question,
+        chosen: Selection,
+        vector: tf.Tensor,
     ) -> tf.Tensor:
         """The number that was `chosen` for one sample, read from each of a batch of altered predictions."""
         of_logits = tf.reduce_sum(tf.math.multiply_no_nan(logits, chosen.seed), axis=[1, 2])
-        of_outputs = tf.reduce_sum(tf.math.multiply_no_nan(self._by_class(outputs), chosen.weights), axis=[1, 2])
+        of_outputs = tf.reduce_sum(
+            tf.math.multiply_no_nan(self._by_class(outputs), chosen.weights), axis=[1, 2]
+        )
         if self.is_vector:
-            of_outputs = tf.where(chosen.target == NO_CLASS, _cosine(outputs[:, 0], vector)[0], of_outputs)
+            of_outputs = tf.where(
+                chosen.target == NO_CLASS, _cosine(outputs[:, 0], vector)[0], of_outputs
+            )
         return asked.logit_weight * of_logits + asked.output_weight * of_outputs
 
     def _margins(self, logits: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
@@ -121,7 +141,11 @@ class Scoring:
         margins = outputs if self.ranks_by_output else logits
         if self.two_sided or self.activation == "Sigmoid":
             is_probability = self.ranks_by_output and self.activation
-            margins -= self.threshold if is_probability else math.log(self.threshold / (1 - self.threshold))
+            margins -= (
+                self.threshold
+                if is_probability
+                else math.log(self.threshold / (1 - self.threshold))
+            )
         if not self.two_sided:
             return margins
         positive = tf.cast(margins >= 0, tf.float32)

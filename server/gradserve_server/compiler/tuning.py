@@ -12,7 +12,14 @@ import numpy as np
 from gradserve.results import Array
 from gradserve_server.compiler.lowering.conversion import Unconvertible
 from gradserve_server.engines import cache, litert, xla
-from gradserve_server.engines.base import Executable, Program, best_seconds, difference, sample_questions, weight_count
+from gradserve_server.engines.base import (
+    Executable,
+    Program,
+    best_seconds,
+    difference,
+    sample_questions,
+    weight_count,
+)
 from gradserve_server.engines.reference import PlainGraph
 from gradserve_server.errors import LoadError, cause
 
@@ -93,9 +100,13 @@ def engines_for(device: str) -> list[str]:
     return ["graph", "xla"] if is_accelerator(device) else list(ENGINES)
 
 
-def choose(program: Program, plain: PlainGraph, probe: Probe, *, pinned: str | None, batching: bool) -> Choice:
+def choose(
+    program: Program, plain: PlainGraph, probe: Probe, *, pinned: str | None, batching: bool
+) -> Choice:
     engine, executable = _winner(program, plain, probe(1), pinned)
-    choice = Choice(engine, {1: executable}, {1: _seconds(executable, probe(1)) + RUN_OVERHEAD_SECONDS})
+    choice = Choice(
+        engine, {1: executable}, {1: _seconds(executable, probe(1)) + RUN_OVERHEAD_SECONDS}
+    )
     on_cpu = not is_accelerator(program.device)
     for size in (_CPU_BATCH_SIZES if on_cpu else _GPU_BATCH_SIZES) if batching else ():
         if on_cpu and max(choice.seconds.values()) > _WORTH_BATCHING_SECONDS:
@@ -103,11 +114,15 @@ def choose(program: Program, plain: PlainGraph, probe: Probe, *, pinned: str | N
         if not _add_batch_size(choice, program, plain, probe(size)):
             break
     if batching and engine == "litert" and choice.seconds[1] > _WORTH_BATCHING_SECONDS:
-        return replace(choice, side_by_side=_side_by_side(program, plain, probe(1), choice.seconds[1]))
+        return replace(
+            choice, side_by_side=_side_by_side(program, plain, probe(1), choice.seconds[1])
+        )
     return choice
 
 
-def run_trials(program: Program, plain: PlainGraph, probe: list[Array], engines: list[str]) -> list[Trial]:
+def run_trials(
+    program: Program, plain: PlainGraph, probe: list[Array], engines: list[str]
+) -> list[Trial]:
     expected = _comparable(plain.executable, probe)
     trials = []
     for engine in engines:
@@ -115,7 +130,9 @@ def run_trials(program: Program, plain: PlainGraph, probe: list[Array], engines:
             executable = ENGINES[engine](program, plain, probe)
             error = difference(_comparable(executable, probe), expected)
             if error > _TOLERANCE:
-                trials.append(Trial(engine, difference=error, failure="it disagrees with the plain graph"))
+                trials.append(
+                    Trial(engine, difference=error, failure="it disagrees with the plain graph")
+                )
             else:
                 trials.append(Trial(engine, executable, _seconds(executable, probe), error))
         except Exception as error:  # Whatever stops an engine costs that engine alone.
@@ -124,7 +141,9 @@ def run_trials(program: Program, plain: PlainGraph, probe: list[Array], engines:
     return trials
 
 
-def _winner(program: Program, plain: PlainGraph, probe: list[Array], pinned: str | None) -> tuple[str, Executable]:
+def _winner(
+    program: Program, plain: PlainGraph, probe: list[Array], pinned: str | None
+) -> tuple[str, Executable]:
     engines = [pinned] if pinned else engines_for(program.device)
     setting = repr(([array.shape for array in probe], engines, program.device, _machine()))
     if remembered := cache.read(program.key, setting):
@@ -133,34 +152,55 @@ def _winner(program: Program, plain: PlainGraph, probe: list[Array], pinned: str
             _winners[program.structure, setting] = engine
             return engine, executable
         except Exception as error:
-            log.warning("Model %r: the last winner no longer builds (%s).", program.model, cause(error))
+            log.warning(
+                "Model %r: the last winner no longer builds (%s).", program.model, cause(error)
+            )
 
     favourite = _winners.get((program.structure, setting))
     trials = run_trials(program, plain, probe, [favourite]) if favourite else []
     if not trials or trials[0].failure:
-        trials += _race(program, plain, probe, [engine for engine in engines if engine != favourite])
+        trials += _race(
+            program, plain, probe, [engine for engine in engines if engine != favourite]
+        )
     for trial in trials:
         outcome = trial.failure or f"{trial.seconds * 1000:.2f} ms"
         log.info("Model %r on %s: %s", program.model, trial.engine, outcome)
     xla_factor = 0 if is_accelerator(program.device) else _XLA_HANDICAP
-    winner = min(trials, key=lambda one: (bool(one.failure), one.seconds * (xla_factor if one.engine == "xla" else 1)))
+    winner = min(
+        trials,
+        key=lambda one: (
+            bool(one.failure),
+            one.seconds * (xla_factor if one.engine == "xla" else 1),
+        ),
+    )
     if winner.executable is None:
-        raise LoadError(f"The engine {winner.engine!r} cannot run it: {winner.failure}. Leave `engine` unset.")
+        raise LoadError(
+            f"The engine {winner.engine!r} cannot run it: {winner.failure}. Leave `engine` unset."
+        )
     if not any(trial.may_succeed_later for trial in trials):
         _winners[program.structure, setting] = winner.engine
         # Where LiteRT lost a slow race, the machine was probably busy. So the next start races again.
-        beaten = any(trial.engine == "litert" and trial.executable and trial is not winner for trial in trials)
+        beaten = any(
+            trial.engine == "litert" and trial.executable and trial is not winner
+            for trial in trials
+        )
         if not (beaten and winner.seconds > _WORTH_BATCHING_SECONDS):
             cache.write(winner.engine.encode(), program.key, setting)
     return winner.engine, winner.executable
 
 
-def _race(program: Program, plain: PlainGraph, probe: list[Array], engines: list[str]) -> list[Trial]:
+def _race(
+    program: Program, plain: PlainGraph, probe: list[Array], engines: list[str]
+) -> list[Trial]:
     """XLA wins by saving dispatches. So a large network that LiteRT leads on is spared its time and memory."""
-    trials = _rematched(run_trials(program, plain, probe, [one for one in engines if one != "xla"]), probe)
+    trials = _rematched(
+        run_trials(program, plain, probe, [one for one in engines if one != "xla"]), probe
+    )
     leader = min(trials, key=lambda trial: trial.seconds, default=None)
     is_large = weight_count(program.halves.weights) > _LARGE_WEIGHT_COUNT
-    if "xla" not in engines or (is_large and leader and leader.engine == "litert" and leader.executable):
+    if "xla" not in engines or (
+        is_large and leader and leader.engine == "litert" and leader.executable
+    ):
         return trials
     return _rematched(trials + run_trials(program, plain, probe, ["xla"]), probe)
 
@@ -174,11 +214,15 @@ def _rematched(trials: list[Trial], probe: list[Array]) -> list[Trial]:
             break
         for trial in (timed["litert"], leader):
             assert trial.executable
-            timed[trial.engine] = replace(trial, seconds=min(trial.seconds, _seconds(trial.executable, probe)))
+            timed[trial.engine] = replace(
+                trial, seconds=min(trial.seconds, _seconds(trial.executable, probe))
+            )
     return [timed.get(trial.engine, trial) for trial in trials]
 
 
-def _add_batch_size(choice: Choice, program: Program, plain: PlainGraph, probe: list[Array]) -> bool:
+def _add_batch_size(
+    choice: Choice, program: Program, plain: PlainGraph, probe: list[Array]
+) -> bool:
     """Keeps a size only if it is faster, and if no sample's answer depends on the others."""
     size = len(probe[0])
     try:
@@ -189,8 +233,12 @@ def _add_batch_size(choice: Choice, program: Program, plain: PlainGraph, probe: 
         return False
     for row in (0, size - 1):
         sample = [array[row : row + 1] for array in probe]
-        alone = [choice.executables[1].answer(sample, sample_questions(1, sign)) for sign in (1, -1)]
-        batched = [np.stack([one[row : row + 1] for one in pair]) for pair in zip(*together, strict=True)]
+        alone = [
+            choice.executables[1].answer(sample, sample_questions(1, sign)) for sign in (1, -1)
+        ]
+        batched = [
+            np.stack([one[row : row + 1] for one in pair]) for pair in zip(*together, strict=True)
+        ]
         if difference(batched, [np.stack(pair) for pair in zip(*alone, strict=True)]) > 5e-5:
             return False
     seconds = _seconds(executable, probe) + RUN_OVERHEAD_SECONDS
@@ -201,9 +249,14 @@ def _add_batch_size(choice: Choice, program: Program, plain: PlainGraph, probe: 
     return True
 
 
-def _side_by_side(program: Program, plain: PlainGraph, probe: list[Array], seconds: float) -> SideBySide | None:
+def _side_by_side(
+    program: Program, plain: PlainGraph, probe: list[Array], seconds: float
+) -> SideBySide | None:
     """Each copy packs its own weights, so a large network gets none."""
-    cores, most = loky.cpu_count(), _COPIED_WEIGHT_COUNT // max(weight_count(program.halves.weights), 1)
+    cores, most = (
+        loky.cpu_count(),
+        _COPIED_WEIGHT_COUNT // max(weight_count(program.halves.weights), 1),
+    )
     threads = math.ceil(cores / max(most, 1))
     if (copies := cores // threads) < 2:
         return None

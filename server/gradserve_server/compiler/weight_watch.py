@@ -15,7 +15,9 @@ _ANY_DEVICE = ""
 # A traced function reads ResNet-50's 320 variables five times as fast as an op for each, but must wake a thread.
 _WORTH_A_FUNCTION = 16
 # A DLPack capsule points to a structure whose first field is the address of the tensor's values.
-_CapsuleReader = ctypes.PYFUNCTYPE(ctypes.POINTER(ctypes.c_void_p), ctypes.py_object, ctypes.c_char_p)
+_CapsuleReader = ctypes.PYFUNCTYPE(
+    ctypes.POINTER(ctypes.c_void_p), ctypes.py_object, ctypes.c_char_p
+)
 _read_capsule = _CapsuleReader(("PyCapsule_GetPointer", ctypes.pythonapi))
 
 
@@ -30,7 +32,9 @@ class WeightWatch:
         self._model = model
         self._unlisted = _unlisted_state(model)
         self._state = self._current_state()
-        unwrapped = [part.value if isinstance(part, keras.Variable) else part for part in self._state]
+        unwrapped = [
+            part.value if isinstance(part, keras.Variable) else part for part in self._state
+        ]
         self._read_all = _reader([part for part in unwrapped if isinstance(part, tf.Variable)])
         self._values = self._read_all()
         self._addresses = [_address(value) for value in self._values]
@@ -50,7 +54,9 @@ class WeightWatch:
         return False
 
     def _current_state(self) -> list[Any]:
-        return _listed_weights(self._model) + [getattr(layer, name, None) for layer, name in self._unlisted]
+        return _listed_weights(self._model) + [
+            getattr(layer, name, None) for layer, name in self._unlisted
+        ]
 
 
 def _reader(variables: list[tf.Variable]) -> Callable[[], list[tf.Tensor]]:
@@ -76,7 +82,12 @@ def _unlisted_state(model: Any) -> list[tuple[Any, str]]:
     """Returns the layer and attribute of what `weights` leaves out: lookup tables, and Keras 3's plain variables."""
     kinds = (LookupInterface, tf.Variable) if isinstance(model, keras.Layer) else LookupInterface
     layers = model._flatten_layers() if hasattr(model, "_flatten_layers") else []
-    return [(layer, name) for layer in layers for name, value in vars(layer).items() if isinstance(value, kinds)]
+    return [
+        (layer, name)
+        for layer in layers
+        for name, value in vars(layer).items()
+        if isinstance(value, kinds)
+    ]
 
 
 def _address(tensor: tf.Tensor) -> int | None:

@@ -24,18 +24,31 @@ class Ablation:
         self._program, self._plain, self._trial_cut = program, plain, trial_cut
 
     def scores(
-        self, cut: Cut, question: Array, mask: Array | None, vector: Array | None, go_on: Callable[[], None]
+        self,
+        cut: Cut,
+        question: Array,
+        mask: Array | None,
+        vector: Array | None,
+        go_on: Callable[[], None],
     ) -> Array:
         """Returns the whole score, and then the score without each channel. `go_on` raises to give up."""
         channels = self._program.channels
-        values = sum(math.prod(tensor.shape) for tensor in cut) * (self._program.head_growth + _OWN_COPIES)
-        rows = int(np.clip(_VALUES_PER_RUN // max(values, 1), 1, _MAX_ROWS)) if self.runs_in_batches else 1
+        values = sum(math.prod(tensor.shape) for tensor in cut) * (
+            self._program.head_growth + _OWN_COPIES
+        )
+        rows = (
+            int(np.clip(_VALUES_PER_RUN // max(values, 1), 1, _MAX_ROWS))
+            if self.runs_in_batches
+            else 1
+        )
         with tf.device(self._program.device):
             cut = [tf.identity(tensor) for tensor in cut]
         scores = []
         for first in range(-1, channels, rows):
             go_on()
-            dropped = np.eye(rows, channels, first, np.float32)  # One size of batch, so that all round alike.
+            dropped = np.eye(
+                rows, channels, first, np.float32
+            )  # One size of batch, so that all round alike.
             scores.append(self._plain.ablated(cut, question, mask, vector, dropped))
         return np.concatenate(scores)[: 1 + channels]
 

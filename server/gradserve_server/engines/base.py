@@ -29,7 +29,11 @@ class Halves(Protocol):
         """From the inputs to the cut. If the model has guarded lookups, their stray ids come last."""
 
     def head(
-        self, cut: Cut, questions: tf.Tensor, mask: tf.Tensor | None = None, vector: tf.Tensor | None = None
+        self,
+        cut: Cut,
+        questions: tf.Tensor,
+        mask: tf.Tensor | None = None,
+        vector: tf.Tensor | None = None,
     ) -> list[tf.Tensor]:
         """Returns the answers, and then the views.
 
@@ -80,7 +84,11 @@ class Executable:
     """Whether it uses TensorFlow's threads, which another model or an ablation can keep busy."""
 
     def answer(self, inputs: list[Array], questions: Array) -> list[Array]:
-        return self.fused(inputs, questions) if self.fused else self.head(self.trunk(inputs), questions, False)
+        return (
+            self.fused(inputs, questions)
+            if self.fused
+            else self.head(self.trunk(inputs), questions, False)
+        )
 
 
 def questions_spec(batch: int | None) -> tf.TensorSpec:
@@ -102,7 +110,9 @@ def sample_questions(count: int, sign: float = 1) -> Array:
 def best_seconds(run: Callable[[], object]) -> float:
     """The shortest of several runs, since other work on the machine only ever adds time."""
     times: list[float] = []
-    while len(times) < _TIMING_RUNS.start or (sum(times) < _TIMING_SECONDS and len(times) < _TIMING_RUNS.stop):
+    while len(times) < _TIMING_RUNS.start or (
+        sum(times) < _TIMING_SECONDS and len(times) < _TIMING_RUNS.stop
+    ):
         start = time.perf_counter()
         run()
         times.append(time.perf_counter() - start)
@@ -124,7 +134,9 @@ def difference(actual: Sequence[Any], expected: Sequence[Any]) -> float:
     worst = 0.0
     for one, other in zip(actual, expected, strict=True):
         got, wanted = np.asarray(one, np.float64), np.asarray(other, np.float64)
-        if got.shape != wanted.shape or not np.array_equal(np.isfinite(got), finite := np.isfinite(wanted)):
+        if got.shape != wanted.shape or not np.array_equal(
+            np.isfinite(got), finite := np.isfinite(wanted)
+        ):
             return np.inf
         if error := np.abs(got[finite] - wanted[finite]).max(initial=0):
             worst = max(worst, error / max(np.abs(wanted[finite]).max(), np.abs(got[finite]).max()))

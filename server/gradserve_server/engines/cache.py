@@ -20,7 +20,10 @@ log = logging.getLogger(__name__)
 
 
 def folder() -> Path:
-    return Path(os.environ.get("GRADSERVE_CACHE") or platformdirs.user_cache_path("gradserve")) / "engines"
+    return (
+        Path(os.environ.get("GRADSERVE_CACHE") or platformdirs.user_cache_path("gradserve"))
+        / "engines"
+    )
 
 
 def read(*key: object) -> bytes | None:
@@ -57,7 +60,9 @@ def _checksum(content: bytes) -> bytes:
 @functools.cache
 def _warn_once(where: Path, reason: str | None) -> None:
     log.warning(
-        "Cannot write to the engine cache %r: %s. Set GRADSERVE_CACHE to a writable folder.", str(where), reason
+        "Cannot write to the engine cache %r: %s. Set GRADSERVE_CACHE to a writable folder.",
+        str(where),
+        reason,
     )
 
 

@@ -55,7 +55,9 @@ class Model:
             for index, argument in zip(self._inputs, arguments, strict=True):
                 interpreter.set_tensor(index, argument)
             interpreter.invoke()
-            return [interpreter.get_tensor(index) for index in self._outputs[: -skipped_outputs or None]]
+            return [
+                interpreter.get_tensor(index) for index in self._outputs[: -skipped_outputs or None]
+            ]
         except RuntimeError as error:
             # An interpreter's message starts with all of its earlier failures, which were other callers'.
             earlier = self._reported.get(interpreter, "")
@@ -76,7 +78,10 @@ def _load(content: bytes, threads: int, copies: int) -> list[Interpreter]:
         return interpreter
 
     if len(content) > _WORTH_A_FILE_BYTES:
-        with contextlib.suppress(OSError), tempfile.NamedTemporaryFile(dir=cache.folder(), suffix=".entry") as file:
+        with (
+            contextlib.suppress(OSError),
+            tempfile.NamedTemporaryFile(dir=cache.folder(), suffix=".entry") as file,
+        ):
             file.write(content)
             file.flush()
             interpreters = [allocated(model_path=file.name) for _ in range(copies)]
@@ -89,16 +94,26 @@ def build(program: Program, plain: PlainGraph, probe: list[Array], copies: int =
     """Builds for the shapes of `probe`, batch axis included. Several copies divide the cores between them."""
 
     def model(content: bytes, arguments: list[Array]) -> Model:
-        return _fastest(content, arguments) if copies == 1 else Model(content, loky.cpu_count() // copies, copies)
+        return (
+            _fastest(content, arguments)
+            if copies == 1
+            else Model(content, loky.cpu_count() // copies, copies)
+        )
 
     halves, batch = program.halves, len(probe[0])
-    content = _converted(program, program.trunk_key, lambda *inputs: halves.trunk(inputs), specs_of(probe))
+    content = _converted(
+        program, program.trunk_key, lambda *inputs: halves.trunk(inputs), specs_of(probe)
+    )
     trunk = model(content, probe)
     cut = trunk.run(probe)
     with contextlib.suppress(Unconvertible, RuntimeError, ValueError):
         signature = [*specs_of(cut), questions_spec(batch)]
         content = _converted(
-            program, program.key, lambda *inputs: halves.head(inputs[:-1], inputs[-1]), signature, _MOST_HEAD_WEIGHTS
+            program,
+            program.key,
+            lambda *inputs: halves.head(inputs[:-1], inputs[-1]),
+            signature,
+            _MOST_HEAD_WEIGHTS,
         )
         head = model(content, [*cut, sample_questions(batch)])
         if heads_agree(head.head, plain.head, cut, batch):
@@ -107,7 +122,11 @@ def build(program: Program, plain: PlainGraph, probe: list[Array], copies: int =
 
 
 def _converted(
-    program: Program, key: str, body: Callable[..., Any], signature: list[tf.TensorSpec], most_weights: float = math.inf
+    program: Program,
+    key: str,
+    body: Callable[..., Any],
+    signature: list[tf.TensorSpec],
+    most_weights: float = math.inf,
 ) -> bytes:
     if (content := cache.read(key, signature)) is None:
         function = tf.function(body, autograph=False).get_concrete_function(*signature)
@@ -134,4 +153,6 @@ def _fastest(content: bytes, arguments: list[Array]) -> Model:
         return parallel
     # In a server the other cores are busy with the transport, so threads must win clearly.
     serial = Model(content, 1)
-    return serial if best_seconds(lambda: serial.run(arguments)) < 1.5 * seconds + 0.0001 else parallel
+    return (
+        serial if best_seconds(lambda: serial.run(arguments)) < 1.5 * seconds + 0.0001 else parallel
+    )

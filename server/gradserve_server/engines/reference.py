@@ -31,7 +31,9 @@ class Function:
             return list(self._call(*map(tf.convert_to_tensor, arguments), *self.resident))
 
 
-def traced(body: Callable[..., Any], signature: Sequence[Any], device: str, *, xla: bool = False) -> Any:
+def traced(
+    body: Callable[..., Any], signature: Sequence[Any], device: str, *, xla: bool = False
+) -> Any:
     with tf.device(device):
         return tf.function(body, autograph=False, jit_compile=xla).get_concrete_function(*signature)
 
@@ -54,17 +56,29 @@ class PlainGraph:
         return self._trunk(*inputs)
 
     def head(
-        self, cut: Cut, questions: Array, views: bool, mask: Array | None = None, vector: Array | None = None
+        self,
+        cut: Cut,
+        questions: Array,
+        views: bool,
+        mask: Array | None = None,
+        vector: Array | None = None,
     ) -> list[Any]:
         return answers_on_host(self._head(questions, *self._or_blanks(mask, vector), *cut), views)
 
-    def ablated(self, cut: Cut, question: Array, mask: Array | None, vector: Array | None, dropped: Array) -> Array:
+    def ablated(
+        self, cut: Cut, question: Array, mask: Array | None, vector: Array | None, dropped: Array
+    ) -> Array:
         return self._ablated(question, *self._or_blanks(mask, vector), dropped, *cut)[0].numpy()
 
     @property
     def resident(self) -> list[tf.Tensor]:
         """The weights that the parts traced so far read."""
-        return [one for part in vars(self).values() if isinstance(part, Function) for one in part.resident]
+        return [
+            one
+            for part in vars(self).values()
+            if isinstance(part, Function)
+            for one in part.resident
+        ]
 
     def free_trunk(self) -> None:
         vars(self).pop("_trunk", None)
@@ -86,7 +100,9 @@ class PlainGraph:
     @functools.cached_property
     def _ablated(self) -> Function:
         return self._function(
-            lambda question, mask, vector, dropped, *cut: self._halves.ablated(cut, question, mask, vector, dropped),
+            lambda question, mask, vector, dropped, *cut: self._halves.ablated(
+                cut, question, mask, vector, dropped
+            ),
             [*self._asking(1), tf.TensorSpec((None, None)), *self._cut_specs],
         )
 
@@ -119,8 +135,13 @@ def answers_on_host(results: list[tf.Tensor], views: bool) -> list[Any]:
 def method_function(method: str, device: str) -> Function:
     """From the views and each sample's `normalize` to flat maps. It knows no model, so all of them share it."""
 
-    def maps(reached: tf.Tensor, activations: tf.Tensor, gradients: tf.Tensor, normalize: tf.Tensor) -> tf.Tensor:
+    def maps(
+        reached: tf.Tensor, activations: tf.Tensor, gradients: tf.Tensor, normalize: tf.Tensor
+    ) -> tf.Tensor:
         return rectify(METHODS[method](activations, gradients) * reached, normalize[:, None])
 
     view = tf.TensorSpec((None, None, None))
-    return Function(traced(maps, [tf.TensorSpec((None, None)), view, view, tf.TensorSpec([None])], device), device)
+    return Function(
+        traced(maps, [tf.TensorSpec((None, None)), view, view, tf.TensorSpec([None])], device),
+        device,
+    )

@@ -8,7 +8,16 @@ import tensorflow as tf
 
 from gradserve.results import Array
 from gradserve_server import metrics
-from gradserve_server.engines.base import VIEWS, Cut, Executable, Halves, Program, heads_agree, questions_spec, specs_of
+from gradserve_server.engines.base import (
+    VIEWS,
+    Cut,
+    Executable,
+    Halves,
+    Program,
+    heads_agree,
+    questions_spec,
+    specs_of,
+)
 from gradserve_server.engines.reference import Function, PlainGraph, answers_on_host, traced
 
 Part = Callable[[Halves, Sequence[tf.Tensor]], list[tf.Tensor]]
@@ -56,12 +65,18 @@ def function(program: Program, part: Part, signature: list[tf.TensorSpec]) -> Fu
     count = len(signature)
     with tf.device(program.device):
         weights = [one if tf.is_tensor(one) else tf.identity(one) for one in program.halves.weights]
-    if (key := repr((program.structure, program.device, part.__name__, signature))) not in _compiled:
+    if (
+        key := repr((program.structure, program.device, part.__name__, signature))
+    ) not in _compiled:
         _compiled[key] = traced(
-            lambda *arguments: part(program.halves.with_weights(arguments[count:]), arguments[:count]),
+            lambda *arguments: part(
+                program.halves.with_weights(arguments[count:]), arguments[:count]
+            ),
             [*signature, *weights],
             program.device,
             xla=True,
         )
         metrics.COMPILATIONS.labels(program.model, "xla").inc()
-    return Function(_compiled[key], program.device, [getattr(one, "handle", one) for one in weights])
+    return Function(
+        _compiled[key], program.device, [getattr(one, "handle", one) for one in weights]
+    )

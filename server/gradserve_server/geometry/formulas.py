@@ -67,7 +67,9 @@ class Evaluator:
         return self._known(wanted)
 
     def _unknown(self, values: Any) -> list[Formula]:
-        return [value for value in values if isinstance(value, Formula) and value not in self._values]
+        return [
+            value for value in values if isinstance(value, Formula) and value not in self._values
+        ]
 
     def _known(self, value: Any) -> Any:
         return self._values[value] if isinstance(value, Formula) else value

@@ -17,7 +17,9 @@ def window(length: int, size: int, stride: int, dilation: int, same: bool) -> Mo
     return Move(count, radius - before, stride, radius, dilation)
 
 
-def transposed_window(length: int, size: int, stride: int, dilation: int, same: bool, count: int) -> Move:
+def transposed_window(
+    length: int, size: int, stride: int, dilation: int, same: bool, count: int
+) -> Move:
     """A transposed convolution, which undoes the move of a convolution over its own `count` cells."""
     forward = window(count, size, stride, dilation, same)
     return Move(count, -forward.offset / stride, 1 / stride, forward.radius / stride)
@@ -69,7 +71,11 @@ def resize(length: int, count: int, anchor: str, radius: float) -> Move:
     """`anchor` is what stays in place: the "edges", the "corners" cells' centres, or the "first" cell's centre."""
     if count == length:
         return Move(count, 0, 1)
-    scale = (length - 1) / (count - 1) if anchor == "corners" and min(length, count) > 1 else length / count
+    scale = (
+        (length - 1) / (count - 1)
+        if anchor == "corners" and min(length, count) > 1
+        else length / count
+    )
     offset = scale / 2 - 0.5 if anchor == "edges" or length == 1 else 0
     return Move(count, offset, scale, radius * max(scale, 1))
 

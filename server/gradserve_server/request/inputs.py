@@ -32,13 +32,19 @@ class Prepared(NamedTuple):
 
 
 class Input:
-    def __init__(self, model: str, analysis: Analysis, place: int, layers: Iterable[Layer], limits: Limits) -> None:
+    def __init__(
+        self, model: str, analysis: Analysis, place: int, layers: Iterable[Layer], limits: Limits
+    ) -> None:
         self.name, spec = list(analysis.traced.inputs.items())[place]
         self.shape: Shape = tuple(spec.shape[1:])
         self.dtype = np.dtype(spec.dtype.as_numpy_dtype)
         self._open_axes = [axis for axis, size in enumerate(self.shape) if not size]
         self._facts, self._limits = analysis.facts[place], limits
-        self._subject = f"Model {model!r}" if len(analysis.facts) == 1 else f"Input {self.name!r} of model {model!r}"
+        self._subject = (
+            f"Model {model!r}"
+            if len(analysis.facts) == 1
+            else f"Input {self.name!r} of model {model!r}"
+        )
         self.position_axes = _position_axes(analysis, place, list(layers))
         """Its other axes are channels."""
         self.trial_shape = analysis.sample_shapes[place]
@@ -56,7 +62,9 @@ class Input:
 
     @property
     def info(self) -> InputInfo:
-        return InputInfo(self.name, self.dtype.name, self.shape, self.accepts_images, self.position_axes)
+        return InputInfo(
+            self.name, self.dtype.name, self.shape, self.accepts_images, self.position_axes
+        )
 
     def declare(self, settings: Preprocessing) -> None:
         preprocessor = Preprocessor(settings, self._channels)
@@ -66,32 +74,48 @@ class Input:
                 "Remove `mode`, `scale`, `mean` and `std`."
             )
         if preprocessor.changes_values and (self.dtype.kind != "f" or self._facts.vocabulary):
-            raise LoadError(f"Input {self.name!r} takes whole numbers, which preprocessing cannot rescale.")
+            raise LoadError(
+                f"Input {self.name!r} takes whole numbers, which preprocessing cannot rescale."
+            )
         if (settings.size or settings.crop) and not self.is_picture:
-            raise LoadError(f"Input {self.name!r}, of shape {self.shape}, is not an image, so it has no size or crop.")
+            raise LoadError(
+                f"Input {self.name!r}, of shape {self.shape}, is not an image, so it has no size or crop."
+            )
         if settings.white_level and not self.is_picture:
-            raise LoadError(f"Input {self.name!r}, of shape {self.shape}, is not an image, so it has no white_level.")
+            raise LoadError(
+                f"Input {self.name!r}, of shape {self.shape}, is not an image, so it has no white_level."
+            )
         if settings.white_level == "raw" and self.dtype.itemsize == 1:
             raise LoadError(
                 f"Input {self.name!r} takes {self.dtype.name} values, which cannot hold a 16-bit image's raw values. "
                 "Set preprocessing.white_level to the value that should become 255."
             )
         if settings.size and not fits(settings.size, self._picture_size):
-            raise LoadError(f"preprocessing.size is {settings.size}, but the model takes {self._picture_size}.")
+            raise LoadError(
+                f"preprocessing.size is {settings.size}, but the model takes {self._picture_size}."
+            )
         if settings.crop and not (settings.size or all(self._picture_size)):
-            raise LoadError("preprocessing.crop needs a `size`, since the model takes images of any size.")
+            raise LoadError(
+                "preprocessing.crop needs a `size`, since the model takes images of any size."
+            )
         self._preprocessor = preprocessor
 
-    def split(self, content: Array | bytes, preprocessed: bool, *, expects_batch: bool) -> Array | list[bytes]:
+    def split(
+        self, content: Array | bytes, preprocessed: bool, *, expects_batch: bool
+    ) -> Array | list[bytes]:
         """Returns the samples in an entry. The model's rank decides what is a batch."""
         if isinstance(content, bytes):
             return [content]
         wanted = self.shape
         if not preprocessed and self._preprocessor and self._preprocessor.settings.size:
-            wanted = tuple(None if axis in self.position_axes else size for axis, size in enumerate(wanted))
+            wanted = tuple(
+                None if axis in self.position_axes else size for axis, size in enumerate(wanted)
+            )
         batch = self._as_batch(content, wanted, expects_batch)
         if batch is None:
-            reorder = len(wanted) > 1 and any(fits(shape, wanted) for shape in _rotations(content.shape, len(wanted)))
+            reorder = len(wanted) > 1 and any(
+                fits(shape, wanted) for shape in _rotations(content.shape, len(wanted))
+            )
             raise InvalidArgument(
                 f"{self._subject} takes {show(wanted)} per sample but got {content.shape}."
                 + (" Transpose it to that order." if reorder else "")
@@ -107,7 +131,11 @@ class Input:
             return self._prepare_image(sample, preprocessed)
         if preprocessed or self._preprocessor is None:
             return Prepared(self._cast(sample), sample.shape)
-        pixels = sample[..., None] if self._channel_axis is None else np.moveaxis(sample, self._channel_axis, -1)
+        pixels = (
+            sample[..., None]
+            if self._channel_axis is None
+            else np.moveaxis(sample, self._channel_axis, -1)
+        )
         box = None
         if size := self._preprocessor.settings.size:
             self._refuse_non_finite(sample, sample)  # Resizing could step over it.
@@ -129,13 +157,19 @@ class Input:
         if fits(array.shape, bare):
             return np.expand_dims(array, self._channel_axis)[None]
         # With open sizes, (3000, 12) could be a batch, but is more likely one sample with the wrong channels.
-        if array.ndim and fits(array.shape[1:], bare) and (expects_batch or all(bare) or len(array) == 1):
+        if (
+            array.ndim
+            and fits(array.shape[1:], bare)
+            and (expects_batch or all(bare) or len(array) == 1)
+        ):
             return np.expand_dims(array, self._channel_axis + 1)
         return None
 
     def _prepare_image(self, content: bytes, preprocessed: bool) -> Prepared:
         if not self.is_picture or self._channels not in (1, 3):
-            raise InvalidArgument(f"{self._subject} takes {show(self.shape)} per sample, not an image. Send a tensor.")
+            raise InvalidArgument(
+                f"{self._subject} takes {show(self.shape)} per sample, not an image. Send a tensor."
+            )
         if self._preprocessor is None:
             raise InvalidArgument(
                 f"{self._subject} got an encoded image but does not say how it wants pixels scaled. Add "
@@ -143,12 +177,18 @@ class Input:
                 "or send a tensor."
             )
         if preprocessed:
-            raise InvalidArgument("An encoded image cannot be `preprocessed`. Send a tensor, or drop the option.")
+            raise InvalidArgument(
+                "An encoded image cannot be `preprocessed`. Send a tensor, or drop the option."
+            )
         pixels = images.decode(content, self._channels or 1, self._limits.pixels)
         if pixels.dtype == np.uint16:
             pixels = self._from_16_bits(pixels, self._preprocessor.settings)
-        height, width = (fixed or sent for fixed, sent in zip(self._picture_size, pixels.shape, strict=False))
-        pixels, box = self._fit(self._preprocessor, pixels, self._preprocessor.settings.size or (height, width))
+        height, width = (
+            fixed or sent for fixed, sent in zip(self._picture_size, pixels.shape, strict=False)
+        )
+        pixels, box = self._fit(
+            self._preprocessor, pixels, self._preprocessor.settings.size or (height, width)
+        )
         array = self._finish(self._preprocessor, pixels)
         return Prepared(array, array.shape, box, encoded=True)
 
@@ -171,7 +211,9 @@ class Input:
             )
         return pixels * np.float32(255 / white_level)
 
-    def _fit(self, preprocessor: Preprocessor, pixels: Array, size: tuple[int, int]) -> tuple[Array, Box]:
+    def _fit(
+        self, preprocessor: Preprocessor, pixels: Array, size: tuple[int, int]
+    ) -> tuple[Array, Box]:
         pixels, box = preprocessor.fit(pixels, size)
         if self.dtype.kind == "f":
             return pixels, box
@@ -183,23 +225,34 @@ class Input:
     def _finish(self, preprocessor: Preprocessor, pixels: Array) -> Array:
         with np.errstate(over="ignore", invalid="ignore"):
             pixels = preprocessor.rescale(pixels)
-        return self._cast(pixels[..., 0] if self._channel_axis is None else np.moveaxis(pixels, -1, self._channel_axis))
+        return self._cast(
+            pixels[..., 0]
+            if self._channel_axis is None
+            else np.moveaxis(pixels, -1, self._channel_axis)
+        )
 
     def _cast(self, sample: Array) -> Array:
-        if math.prod([sample.shape[axis] for axis in self._open_axes]) > self._limits.open_positions:
+        if (
+            math.prod([sample.shape[axis] for axis in self._open_axes])
+            > self._limits.open_positions
+        ):
             raise ResourceExhausted(
                 f"{self._subject} got a sample of shape {sample.shape}, past the limit of "
                 f"{self._limits.open_positions} positions (limits.open_positions). "
                 "Send less, or set preprocessing.size."
             )
-        with _NO_CAST if sample.dtype == self.dtype else np.errstate(over="ignore", invalid="ignore"):
+        with (
+            _NO_CAST if sample.dtype == self.dtype else np.errstate(over="ignore", invalid="ignore")
+        ):
             array = np.asarray(sample, self.dtype, order="C")
         self._refuse_non_finite(array, sample)
         if self.dtype.kind != "f" and sample.dtype != self.dtype:
             self._refuse_any(sample, array != sample, f"{self.dtype.name} values")
         if size := self._facts.vocabulary:
             self._refuse_any(
-                sample, (array < 0) | (array >= size) | (array % 1 != 0), f"whole numbers from 0 to {size - 1}"
+                sample,
+                (array < 0) | (array >= size) | (array % 1 != 0),
+                f"whole numbers from 0 to {size - 1}",
             )
         return array
 
@@ -210,7 +263,9 @@ class Input:
     def _refuse_any(self, sample: Array, wrong: Array, wanted: str) -> None:
         if wrong.any():
             where = tuple(map(int, np.unravel_index(wrong.argmax(), wrong.shape)))
-            raise InvalidArgument(f"{self._subject} takes {wanted} but got {sample[where]} at {where}.")
+            raise InvalidArgument(
+                f"{self._subject} takes {wanted} but got {sample[where]} at {where}."
+            )
 
 
 def _position_axes(analysis: Analysis, place: int, layers: list[Layer]) -> tuple[int, ...]:
@@ -223,7 +278,11 @@ def _position_axes(analysis: Analysis, place: int, layers: list[Layer]) -> tuple
         if grid.sources[0][0] == place:
             return grid.covered_axes
     graph, shape = analysis.traced.graph, analysis.sample_shapes[place]
-    if grids or len(shape) < 2 or producer(graph.inputs[place]) not in graph.ancestors(layers[0].tensors):
+    if (
+        grids
+        or len(shape) < 2
+        or producer(graph.inputs[place]) not in graph.ancestors(layers[0].tensors)
+    ):
         return ()
     channels_first = shape[0] in (1, 3) and shape[-1] not in (1, 3)
     return tuple(range(1, len(shape)) if channels_first else range(len(shape) - 1))

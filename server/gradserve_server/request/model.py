@@ -30,28 +30,51 @@ class Model:
     """Threads may share one."""
 
     def __init__(
-        self, name: str, traced: Traced, settings: ModelSettings, limits: Limits, folder: Path, device: str
+        self,
+        name: str,
+        traced: Traced,
+        settings: ModelSettings,
+        limits: Limits,
+        folder: Path,
+        device: str,
     ) -> None:
-        self.name, self.version, self.settings, self.limits, self.device = name, 1, settings, limits, device
+        self.name, self.version, self.settings, self.limits, self.device = (
+            name,
+            1,
+            settings,
+            limits,
+            device,
+        )
         self.compiled_shapes = _shapes_to_compile(traced, settings)
         if len(self.compiled_shapes) > limits.compiled_shapes:
-            raise LoadError(f"`shapes` is past the limit of {limits.compiled_shapes} (limits.compiled_shapes).")
+            raise LoadError(
+                f"`shapes` is past the limit of {limits.compiled_shapes} (limits.compiled_shapes)."
+            )
         self.analysis = analyse(traced, self.compiled_shapes[0] if self.compiled_shapes else None)
         self.outputs = self._read_outputs(folder)
         self.default_output = next(iter(self.outputs.values()))
         layers = [self.default_output.default_layer, *reversed(self.analysis.layers.all)]
-        self.inputs = [Input(name, self.analysis, place, layers, limits) for place in range(len(traced.inputs))]
+        self.inputs = [
+            Input(name, self.analysis, place, layers, limits) for place in range(len(traced.inputs))
+        ]
         for preprocessing in settings.preprocessing:
             self._input_for(preprocessing).declare(preprocessing)
-        self.output_bytes = sum(4 * math.prod(self.analysis.seen.shapes[one][1:]) for one in traced.graph.outputs)
+        self.output_bytes = sum(
+            4 * math.prod(self.analysis.seen.shapes[one][1:]) for one in traced.graph.outputs
+        )
         self.runners = {route: self._new_runner(route) for route in self._listed_routes()}
         self._overflow = OverflowCheck(self.analysis, device)
         self._unlisted = functools.lru_cache(_UNLISTED_LAYERS_KEPT)(self._new_runner)
 
         described = [
-            (one.scoring, one.labels, one.default_layer.name, one.default_target) for one in self.outputs.values()
+            (one.scoring, one.labels, one.default_layer.name, one.default_target)
+            for one in self.outputs.values()
         ]
-        identity = (traced.graph.digest, described, [table.identity for table in settings.preprocessing])
+        identity = (
+            traced.graph.digest,
+            described,
+            [table.identity for table in settings.preprocessing],
+        )
         self.fingerprint = hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
 
     def warm(self) -> None:
@@ -89,7 +112,11 @@ class Model:
         return magnitude(work.inputs) > self._overflow.limit
 
     def compute(
-        self, route: Route, works: Sequence[Work], go_on: GoOn = lambda: None, side_by_side: bool = False
+        self,
+        route: Route,
+        works: Sequence[Work],
+        go_on: GoOn = lambda: None,
+        side_by_side: bool = False,
     ) -> list[Answer | Exception]:
         """A sample that fails gets its error in its place, and costs no other its answer."""
         runner = self.runners.get(route) or self._unlisted(route)
@@ -100,7 +127,13 @@ class Model:
             alike[work.shapes, work.ask.kind].append(place)
         answers: dict[int, Answer | Exception] = {}
         for places in alike.values():
-            answers.update(zip(places, self._run(runner, [works[place] for place in places], go_on), strict=True))
+            answers.update(
+                zip(
+                    places,
+                    self._run(runner, [works[place] for place in places], go_on),
+                    strict=True,
+                )
+            )
         return [answers[place] for place in range(len(works))]
 
     @property
@@ -117,7 +150,11 @@ class Model:
             device=self.device,
             inputs=tuple(one.info for one in self.inputs),
             outputs=tuple(
-                map(self._output_info, self.analysis.traced.output_names, self.analysis.traced.graph.outputs)
+                map(
+                    self._output_info,
+                    self.analysis.traced.output_names,
+                    self.analysis.traced.graph.outputs,
+                )
             ),
             layers=tuple(
                 LayerInfo(layer.name, layer.grid.shape, layer in warm)
@@ -133,7 +170,9 @@ class Model:
             return OutputInfo(name, self.analysis.seen.shapes[tensor][1:], "", 0, (), "")
         scoring = output.scoring
         shape = output.shape if output.tensor == tensor else self.analysis.seen.shapes[tensor][1:]
-        return OutputInfo(name, shape, scoring.task, scoring.classes, output.labels, output.default_layer.name)
+        return OutputInfo(
+            name, shape, scoring.task, scoring.classes, output.labels, output.default_layer.name
+        )
 
     def _run(
         self, runner: Runner, works: Sequence[Work], go_on: GoOn, side_by_side: bool = False
@@ -142,7 +181,9 @@ class Model:
         try:
             answers = runner.run(works, go_on, side_by_side)
             if len(works) == 1 or not any(any(answer.stray_ids) for answer in answers):
-                return [self._checked(answer, work) for answer, work in zip(answers, works, strict=True)]
+                return [
+                    self._checked(answer, work) for answer, work in zip(answers, works, strict=True)
+                ]
         except Exception as error:  # Each engine has its own ways to fail.
             go_on()
             if len(works) == 1:
@@ -175,7 +216,9 @@ class Model:
                 f"whose values reach {magnitude(work.inputs):.3g} in size. Check its scale, and look for fill values."
             )
         finite = all(math.isfinite(raw.score + raw.peak) for raw in answer.maps)
-        if finite and not math.isnan(answer.ranking[answer.ranking.argmax()]):  # NaN wins an argmax.
+        if finite and not math.isnan(
+            answer.ranking[answer.ranking.argmax()]
+        ):  # NaN wins an argmax.
             return answer
         return InvalidArgument(
             f"Model {self.name!r} computes NaN, infinity or nothing at all from this sample. Check its scale and size."
@@ -188,7 +231,9 @@ class Model:
         routes = [(output, output.default_layer) for output in self.outputs.values()]
         for name in self.settings.layers:
             layer = self.analysis.layers.find(self.name, name)
-            reached = [output for output in self.outputs.values() if layer in output.layers] or [self.default_output]
+            reached = [output for output in self.outputs.values() if layer in output.layers] or [
+                self.default_output
+            ]
             routes += [(output, output.check_layer(self.name, layer)) for output in reached]
         return list(dict.fromkeys(routes))
 
@@ -197,10 +242,14 @@ class Model:
         if preprocessing.input in names:
             return self.inputs[names.index(preprocessing.input)]
         if preprocessing.input:
-            raise LoadError(f"It has no input {preprocessing.input!r}. {suggest(preprocessing.input, names)}")
+            raise LoadError(
+                f"It has no input {preprocessing.input!r}. {suggest(preprocessing.input, names)}"
+            )
         candidates = [one for one in self.inputs if one.is_picture] or self.inputs
         if len(candidates) > 1:
-            raise LoadError(f"Say which input the preprocessing is for, with `input`. {suggest('', names)}")
+            raise LoadError(
+                f"Say which input the preprocessing is for, with `input`. {suggest('', names)}"
+            )
         return candidates[0]
 
     def _read_outputs(self, folder: Path) -> dict[str, Output]:
@@ -212,7 +261,9 @@ class Model:
         outputs: dict[str, Output] = {}
         for name in sorted(names, key=lambda name: name != settings.output):
             own = settings.outputs.get(name, OutputSettings())
-            if not outputs:  # The top-level keys describe the default output, unless its own table sets them.
+            if (
+                not outputs
+            ):  # The top-level keys describe the default output, unless its own table sets them.
                 own = settings.model_copy(update=own.model_dump(exclude_unset=True))
             if output := read_output(self.name, self.analysis, name, own, folder):
                 outputs[name] = output
@@ -231,14 +282,19 @@ def _shapes_to_compile(traced: Traced, settings: ModelSettings) -> list[SampleSh
     own = {name: tuple(spec.shape[1:]) for name, spec in traced.inputs.items()}
     for preprocessing in settings.preprocessing:
         for name, shape in own.items():
-            if preprocessing.size and preprocessing.input in (None, name) and shape.count(None) == 2:
+            if (
+                preprocessing.size
+                and preprocessing.input in (None, name)
+                and shape.count(None) == 2
+            ):
                 sizes = iter(preprocessing.size)
                 own[name] = tuple(size or next(sizes) for size in shape)
     found = [tuple(own.values())] if all(map(all, own.values())) else []
     for entry in settings.shapes:
         named = own | (entry if isinstance(entry, dict) else dict.fromkeys(list(own)[:1], entry))
         if named.keys() != own.keys() or not all(
-            all(shape) and traced.inputs[name].shape[1:].is_compatible_with(shape) for name, shape in named.items()
+            all(shape) and traced.inputs[name].shape[1:].is_compatible_with(shape)
+            for name, shape in named.items()
         ):
             wanted = {name: tuple(spec.shape[1:]) for name, spec in traced.inputs.items()}
             raise LoadError(f"`shapes` lists {entry}, which does not fill in the inputs {wanted}.")

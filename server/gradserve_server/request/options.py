@@ -33,7 +33,10 @@ class Plan:
         self.model, self.output = model, model.find_output(options.output)
         layers = self._layers(options)
         self.routes = [(self.output, layer) for layer in layers]
-        self.placements = [Placement(layer, model.inputs, self.output.reach(layer), options.align) for layer in layers]
+        self.placements = [
+            Placement(layer, model.inputs, self.output.reach(layer), options.align)
+            for layer in layers
+        ]
         _check_name("method", options.method, METHODS)
         _check_name("score", options.score, _SCORES)
         _check_name("format", options.format, _FORMATS)
@@ -41,7 +44,9 @@ class Plan:
             _check_name("align", options.align, ALIGNMENTS)
         options = dataclasses.replace(options, score=self._score(options, layers))
         if options.format == "uint8" and not options.normalize:
-            raise InvalidArgument("The format 'uint8' holds only a normalised map. Use 'float32', or normalize.")
+            raise InvalidArgument(
+                "The format 'uint8' holds only a normalised map. Use 'float32', or normalize."
+            )
         self.ask = self._ask(options)
         self.sample_asks = self._sample_asks(options)
         """One for each sample, where each has a target of its own."""
@@ -65,13 +70,19 @@ class Plan:
         if alignments not in self._reported:
             align = next(iter(alignments)) if len(alignments) == 1 else None
             resize = self.options.resize and None not in alignments
-            self._reported[alignments] = dataclasses.replace(self.options, align=align, resize=resize)
+            self._reported[alignments] = dataclasses.replace(
+                self.options, align=align, resize=resize
+            )
         return self._reported[alignments]
 
     def _layers(self, options: Options) -> list[Layer]:
         if (count := len(options.layers)) > (limit := self.model.limits.layers):
-            raise ResourceExhausted(f"{count} layers are past the limit of {limit} (limits.layers).")
-        layers = [self.model.find_layer(self.output, name) for name in options.layers] or [self.output.default_layer]
+            raise ResourceExhausted(
+                f"{count} layers are past the limit of {limit} (limits.layers)."
+            )
+        layers = [self.model.find_layer(self.output, name) for name in options.layers] or [
+            self.output.default_layer
+        ]
         for layer in layers:
             if layers.count(layer) > 1:
                 raise InvalidArgument(f"The layer {layer.name!r} is named twice. Name each once.")
@@ -81,23 +92,31 @@ class Plan:
         """What is differentiated. It is the output itself unless every layer has logits after it."""
         if options.score == "output" or options.similar_to is not None:
             return "output"
-        used = {self.output.differentiated(self.model.analysis.traced.graph, layer) for layer in layers}
+        used = {
+            self.output.differentiated(self.model.analysis.traced.graph, layer) for layer in layers
+        }
         return used.pop() if len(used) == 1 else "output"
 
     def _sample_asks(self, options: Options) -> list[Ask]:
         targets = options.sample_targets if isinstance(options.sample_targets, tuple) else ()
         if len(targets) > (limit := self.model.limits.batch):
-            raise ResourceExhausted(f"{len(targets)} sample_targets are past the limit of {limit} (limits.batch).")
+            raise ResourceExhausted(
+                f"{len(targets)} sample_targets are past the limit of {limit} (limits.batch)."
+            )
         asks = []
         for target in targets:
             (index,) = self._find_targets([target], self.ask.question.rival)
-            asks.append(dataclasses.replace(self.ask, question=self.ask.question._replace(target=index)))
+            asks.append(
+                dataclasses.replace(self.ask, question=self.ask.question._replace(target=index))
+            )
         return asks
 
     def _find_targets(self, targets: Sequence[Target], rival: int) -> tuple[int, ...]:
         indices = tuple(self.output.find_target(self.model.name, target) for target in targets)
         if rival in indices:
-            raise InvalidArgument(f"Class {rival} is both a target and the contrast. Contrast it with another.")
+            raise InvalidArgument(
+                f"Class {rival} is both a target and the contrast. Contrast it with another."
+            )
         return indices
 
     def _ask(self, options: Options) -> Ask:
@@ -114,18 +133,26 @@ class Plan:
         rival = NO_CLASS if options.contrast is None else find(self.model.name, options.contrast)
         count = self._count(options, output.scoring.classes - (rival != NO_CLASS))
         targets = self._find_targets(options.targets, rival)
-        default = TOP_CLASS if options.top_k or output.default_target == rival else output.default_target
+        default = (
+            TOP_CLASS if options.top_k or output.default_target == rival else output.default_target
+        )
         weights = (sign * (options.score != "output"), sign * (options.score == "output"))
-        question = Question(targets[0] if targets else default, *weights, bool(options.normalize), rival)
+        question = Question(
+            targets[0] if targets else default, *weights, bool(options.normalize), rival
+        )
         return Ask(question, options.method, count, targets, mask)
 
     def _count(self, options: Options, classes: int) -> int:
         """How many maps a layer gives, where there are that many classes to choose from."""
         name, limit = self.model.name, self.model.limits.top_k
         if not classes:
-            raise InvalidArgument(f"Model {name!r} has one target, so there is nothing to contrast it with.")
+            raise InvalidArgument(
+                f"Model {name!r} has one target, so there is nothing to contrast it with."
+            )
         if options.top_k is not None and not 1 <= options.top_k <= classes:
-            raise InvalidArgument(f"Model {name!r} takes a top_k from 1 to {classes} but got {options.top_k}.")
+            raise InvalidArgument(
+                f"Model {name!r} takes a top_k from 1 to {classes} but got {options.top_k}."
+            )
         if (count := int(options.top_k or len(options.targets) or 1)) > limit:
             what = f"A top_k of {count} is" if options.top_k else f"{count} targets are"
             raise ResourceExhausted(f"{what} past the limit of {limit} (limits.top_k).")
@@ -135,26 +162,40 @@ class Plan:
         if options.mask is None:
             return None
         if not self.output.scoring.dense:
-            raise InvalidArgument(f"Got a mask, but output {self.output.name!r} has no positions for it to choose.")
+            raise InvalidArgument(
+                f"Got a mask, but output {self.output.name!r} has no positions for it to choose."
+            )
         mask, wanted = as_array(options.mask), mask_shape(self.output.shape, self.output)
         if not fits(mask.shape, wanted) or not mask.size:
-            raise InvalidArgument(f"Output {self.output.name!r} takes a mask of {show(wanted)} but got {mask.shape}.")
+            raise InvalidArgument(
+                f"Output {self.output.name!r} takes a mask of {show(wanted)} but got {mask.shape}."
+            )
         if not np.isfinite(mask).all():
-            raise InvalidArgument("The mask holds NaN or infinity. Use 0 for outside and 1 for inside.")
+            raise InvalidArgument(
+                "The mask holds NaN or infinity. Use 0 for outside and 1 for inside."
+            )
         return (mask != 0).astype(np.float32)
 
     def _vector(self, vector: Array) -> Array:
         name, scoring = self.output.name, self.output.scoring
         if not scoring.is_vector:
-            raise InvalidArgument(f"Got similar_to, but output {name!r}, of {show(self.output.shape)}, is no vector.")
+            raise InvalidArgument(
+                f"Got similar_to, but output {name!r}, of {show(self.output.shape)}, is no vector."
+            )
         if vector.squeeze().shape != (scoring.units,):
-            raise InvalidArgument(f"Output {name!r} has {scoring.units} values, but similar_to is {vector.shape}.")
+            raise InvalidArgument(
+                f"Output {name!r} has {scoring.units} values, but similar_to is {vector.shape}."
+            )
         vector = vector.astype(np.float64).ravel()
         if not 0 < (largest := np.abs(vector).max()) < np.inf:
-            raise InvalidArgument("similar_to has no direction: it is all zeros, or holds NaN or infinity.")
+            raise InvalidArgument(
+                "similar_to has no direction: it is all zeros, or holds NaN or infinity."
+            )
         return (vector / largest / np.linalg.norm(vector / largest)).astype(np.float32)
 
 
 def _check_name(kind: str, name: str, known: Collection[str]) -> None:
     if name not in known:
-        raise InvalidArgument(f"There is no {kind} {quote(str(name))}. Choose from {', '.join(map(repr, known))}.")
+        raise InvalidArgument(
+            f"There is no {kind} {quote(str(name))}. Choose from {', '.join(map(repr, known))}."
+        )

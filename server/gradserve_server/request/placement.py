@@ -32,7 +32,9 @@ class Frame(NamedTuple):
 class Overlay:
     """How a layer's map lies over an input of one shape. It has an entry for each of the map's axes."""
 
-    def __init__(self, cells: list[Cells], lengths: list[int], reached: list[Array | None], align: str | None) -> None:
+    def __init__(
+        self, cells: list[Cells], lengths: list[int], reached: list[Array | None], align: str | None
+    ) -> None:
         self.shape = tuple(axis.length for axis in cells)
         self.align = align or ("stretch" if all(map(alignment.can_stretch, cells)) else "field")
         self._cells = cells
@@ -40,20 +42,29 @@ class Overlay:
         self._reached = reached
         # After a flip or a roll, the layer holds its cells in another order than the input does.
         self._orders = {
-            axis: np.argsort(along.centres()) for axis, along in enumerate(cells) if along.wrap or along.spacing < 0
+            axis: np.argsort(along.centres())
+            for axis, along in enumerate(cells)
+            if along.wrap or along.spacing < 0
         }
         for axis, order in self._orders.items():
             if (own := reached[axis]) is not None:
                 reached[axis] = own[order]
         self.excludes_cells = any(own is not None for own in reached)
-        is_cropped = any(along.high - along.low < length for along, length in zip(cells, lengths, strict=True))
+        is_cropped = any(
+            along.high - along.low < length for along, length in zip(cells, lengths, strict=True)
+        )
         self._is_plain_stretch = self.align == "stretch" and not (is_cropped or self.excludes_cells)
         self._taps: dict[tuple[int, Frame], alignment.Taps] = {}
 
     @classmethod
     def plain(cls, shape: tuple[int, ...]) -> "Overlay":
         """A map that lies over itself."""
-        return cls([Cells.of_length(length) for length in shape], list(shape), [None] * len(shape), "stretch")
+        return cls(
+            [Cells.of_length(length) for length in shape],
+            list(shape),
+            [None] * len(shape),
+            "stretch",
+        )
 
     def ordered(self, heatmap: Array) -> Array:
         """A map from the engine, in the input's order, and with no heat on cells that cannot reach the score."""
@@ -101,7 +112,9 @@ class Overlay:
 class Placement:
     """Places the maps of one layer, for samples of any shape. Threads may share one."""
 
-    def __init__(self, layer: Layer, inputs: Sequence[Input], reach: Reach, align: str | None = None) -> None:
+    def __init__(
+        self, layer: Layer, inputs: Sequence[Input], reach: Reach, align: str | None = None
+    ) -> None:
         assert layer.grid
         self.layer = layer.name
         self._grid = layer.grid

@@ -55,7 +55,9 @@ def present(
     room = room and max(room - _BYTES_PER_MAP - len(regions) * _BYTES_PER_REGION, 4)
     if size := _BYTES_PER_VALUE.get(options.format):
         heatmap = _values(own, placement, overlay, sent, options, room and room // size)
-        heatmap = heatmap if options.format == "float32" else np.rint(heatmap * 255).astype(np.uint8)
+        heatmap = (
+            heatmap if options.format == "float32" else np.rint(heatmap * 255).astype(np.uint8)
+        )
     no_gradient = raw.no_gradient and not peak
     finished = Map(
         heatmap,
@@ -68,13 +70,19 @@ def present(
         axes=placement.axes if overlay else (),
         regions=regions,
         align=overlay.align if overlay else None,
-        spans=overlay.spans(frames) if overlay and heatmap is not None and not options.resize else (),
+        spans=overlay.spans(frames)
+        if overlay and heatmap is not None and not options.resize
+        else (),
         score_kind="similarity" if raw.target == NO_CLASS else output.score_kind,
         no_gradient=no_gradient,
     )
     if options.format not in PICTURES:
         return finished
-    side = _PICTURE_SIDE if room is None else min(math.isqrt(room // _BYTES_PER_PIXEL[options.format]), _PICTURE_SIDE)
+    side = (
+        _PICTURE_SIDE
+        if room is None
+        else min(math.isqrt(room // _BYTES_PER_PIXEL[options.format]), _PICTURE_SIDE)
+    )
     picture = draw(
         dataclasses.replace(finished, heatmap=over_input),
         sent.original,
@@ -100,19 +108,28 @@ def own_map(raw: RawMap, overlay: Overlay | None, *, normalize: bool) -> tuple[A
 
 
 def _values(
-    own: Array, placement: Placement, overlay: Overlay | None, sent: Prepared, options: Options, most: int | None
+    own: Array,
+    placement: Placement,
+    overlay: Overlay | None,
+    sent: Prepared,
+    options: Options,
+    most: int | None,
 ) -> Array:
     """The map as it is sent: resized and tiled if that was asked, and scaled down to at `most` that many values."""
     channels = 1
     if overlay and options.tile_channels:
-        channels = math.prod(size for axis, size in enumerate(sent.shape) if axis not in placement.axes)
+        channels = math.prod(
+            size for axis, size in enumerate(sent.shape) if axis not in placement.axes
+        )
     most = most and max(most // channels, 1)
     if overlay and options.resize:
         heatmap = overlay.resized(own, _within(placement.frames(sent), most))
     else:
         heatmap = own.reshape(overlay.shape) if overlay and channels > 1 else own
         if most and heatmap.size > most:
-            heatmap = Overlay.plain(heatmap.shape).resized(heatmap, _within(list(map(Frame, heatmap.shape)), most))
+            heatmap = Overlay.plain(heatmap.shape).resized(
+                heatmap, _within(list(map(Frame, heatmap.shape)), most)
+            )
     return placement.tiled(heatmap, sent) if channels > 1 else heatmap
 
 
@@ -121,7 +138,10 @@ def _within(frames: list[Frame], most: int | None) -> list[Frame]:
     excess = math.prod(frame.length for frame in frames) / most if most else 0
     if excess <= 1:
         return frames
-    return [frame._replace(length=max(int(frame.length / excess ** (1 / len(frames))), 1)) for frame in frames]
+    return [
+        frame._replace(length=max(int(frame.length / excess ** (1 / len(frames))), 1))
+        for frame in frames
+    ]
 
 
 def _in_photo(region: Region, heatmap: Array, box: Box) -> Region:
@@ -129,5 +149,7 @@ def _in_photo(region: Region, heatmap: Array, box: Box) -> Region:
     corner, scale = np.array([box.y, box.x]), np.divide([box.height, box.width], heatmap.shape)
     start, stop = np.floor(scale * region.start + 1e-9), np.ceil(scale * region.stop - 1e-9)
     peak = np.floor(np.add(region.peak, 0.5) * scale)
-    start, stop, peak = (tuple((corner + point).astype(int).tolist()) for point in (start, stop, peak))
+    start, stop, peak = (
+        tuple((corner + point).astype(int).tolist()) for point in (start, stop, peak)
+    )
     return dataclasses.replace(region, start=start, stop=stop, peak=peak)

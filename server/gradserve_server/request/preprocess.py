@@ -59,16 +59,27 @@ class Preprocessor:
     def __init__(self, settings: Preprocessing, channels: int | None) -> None:
         for key in ("scale", "mean", "std"):
             if (count := np.size(getattr(settings, key))) not in (1, channels):
-                raise LoadError(f"preprocessing.{key} has {count} values, but the input has {channels} channels.")
+                raise LoadError(
+                    f"preprocessing.{key} has {count} values, but the input has {channels} channels."
+                )
         if settings.channel_order == "bgr" and channels != 3:
-            raise LoadError(f"preprocessing.channel_order is 'bgr', but the input has {channels} channels, not 3.")
+            raise LoadError(
+                f"preprocessing.channel_order is 'bgr', but the input has {channels} channels, not 3."
+            )
         if isinstance(settings, ResizeThenCrop):
             _refuse_padding(settings)
         self.settings = settings
-        gain, offset = np.divide(settings.scale, settings.std), -np.divide(settings.mean, settings.std)
-        self._gain, self._offset = (np.atleast_1d(one).astype(np.float32) for one in np.broadcast_arrays(gain, offset))
+        gain, offset = (
+            np.divide(settings.scale, settings.std),
+            -np.divide(settings.mean, settings.std),
+        )
+        self._gain, self._offset = (
+            np.atleast_1d(one).astype(np.float32) for one in np.broadcast_arrays(gain, offset)
+        )
         self.changes_values = bool((self._gain != 1).any() or self._offset.any())
-        self.rescales_pixels = looks_like_pixel_scaling(self._offset, 255 * self._gain + self._offset)
+        self.rescales_pixels = looks_like_pixel_scaling(
+            self._offset, 255 * self._gain + self._offset
+        )
 
     def fit(self, pixels: Array, size: tuple[int, int]) -> tuple[Array, Box]:
         """Crops and resizes. Returns the part of `pixels` that was kept, too."""
@@ -84,7 +95,9 @@ class Preprocessor:
         if pixels.shape[:2] != size:
             # TensorFlow's kernels, as in training: OpenCV's cubic differs, and it rounds to 8 bits.
             with tf.device("CPU:0"):
-                pixels = pixels if pixels.dtype == np.uint8 else pixels.astype(np.float32, copy=False)
+                pixels = (
+                    pixels if pixels.dtype == np.uint8 else pixels.astype(np.float32, copy=False)
+                )
                 pixels = tf.image.resize(
                     pixels, size, self.settings.interpolation, antialias=self.settings.antialias
                 ).numpy()
@@ -112,7 +125,9 @@ def _refuse_padding(settings: ResizeThenCrop) -> None:
         )
 
 
-def _resize_then_crop(settings: ResizeThenCrop, pixels: Array, size: tuple[int, int]) -> tuple[Array, Box]:
+def _resize_then_crop(
+    settings: ResizeThenCrop, pixels: Array, size: tuple[int, int]
+) -> tuple[Array, Box]:
     """Returns the crop, and where it lies in `pixels`."""
     height, width = pixels.shape[:2]
     rows, columns = settings.resized_shape(height, width)

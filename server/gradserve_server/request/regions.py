@@ -21,7 +21,10 @@ def find_regions(heatmap: Array, fraction: float) -> list[Region]:
     for index in np.argsort(-shares, kind="stable")[:MAX_REGIONS]:
         window = windows[index]
         own = np.where(labels[window] == index + 1, heatmap[window], 0)
-        start, within = tuple(axis.start for axis in window), np.unravel_index(own.argmax(), own.shape)
+        start, within = (
+            tuple(axis.start for axis in window),
+            np.unravel_index(own.argmax(), own.shape),
+        )
         peak = tuple(np.add(start, within).tolist())
         stop = tuple(axis.stop for axis in window)
         regions.append(Region(start, stop, peak, float(own[within]), min(float(shares[index]), 1)))

@@ -25,19 +25,32 @@ _SMALL_REPLY_OUTPUT_BYTES = 1_000_000
 class Job:
     """Construction raises for a bad request, so that only good ones ever share a batch."""
 
-    def __init__(self, plan: Plan, entries: Sequence[Entry], count: int = 0, *, large_reply: bool = True) -> None:
+    def __init__(
+        self, plan: Plan, entries: Sequence[Entry], count: int = 0, *, large_reply: bool = True
+    ) -> None:
         """`count` is the number of samples that the caller means, or 0 for any."""
-        self.plan, self.model, self.options, self._large_reply = plan, plan.model, plan.options, large_reply
+        self.plan, self.model, self.options, self._large_reply = (
+            plan,
+            plan.model,
+            plan.options,
+            large_reply,
+        )
         self._samples: list[list[Prepared]] = []
         self.works: list[Work] = []
         """One for each sample. Each is run once for each of the plan's routes, in that order."""
         self.input_bytes = self.reply_bytes = 0
         columns = self._columns(entries, count)
-        for sample, ask in zip(zip(*columns, strict=True), self._asks(len(columns[0])), strict=True):
+        for sample, ask in zip(
+            zip(*columns, strict=True), self._asks(len(columns[0])), strict=True
+        ):
             self._add(sample, ask)
         self.runs = len(self.works) * len(plan.routes)
         self.map_count = self.runs * plan.ask.count
-        self.held_bytes = self.input_bytes + self.reply_bytes + (0 if plan.ask.mask is None else plan.ask.mask.nbytes)
+        self.held_bytes = (
+            self.input_bytes
+            + self.reply_bytes
+            + (0 if plan.ask.mask is None else plan.ask.mask.nbytes)
+        )
         """The memory that it takes until it is answered."""
 
     def route_of(self, run: int) -> Route:
@@ -51,14 +64,24 @@ class Job:
         good = [answer for answer in answers if isinstance(answer, Answer)]
         if len(good) < len(answers):
             raise next(answer for answer in answers if isinstance(answer, Exception))
-        choices = [self.model.choice_for(route, work.shapes) for route in self.plan.routes for work in self.works]
-        engine = "+".join(dict.fromkeys([choice.engine if choice else "graph" for choice in choices]))
+        choices = [
+            self.model.choice_for(route, work.shapes)
+            for route in self.plan.routes
+            for work in self.works
+        ]
+        engine = "+".join(
+            dict.fromkeys([choice.engine if choice else "graph" for choice in choices])
+        )
         count = len(self._samples)
         overlays = [
-            self.plan.placements[run // count].overlay(self.works[run % count].shapes, answer.maps[0].heatmap.shape)
+            self.plan.placements[run // count].overlay(
+                self.works[run % count].shapes, answer.maps[0].heatmap.shape
+            )
             for run, answer in enumerate(good)
         ]
-        self.options = self.plan.options_for(frozenset([overlay.align if overlay else None for overlay in overlays]))
+        self.options = self.plan.options_for(
+            frozenset([overlay.align if overlay else None for overlay in overlays])
+        )
         return [
             self._result(good[row::count], overlays[row::count], sample, engine, request_id)
             for row, sample in enumerate(self._samples)
@@ -71,23 +94,32 @@ class Job:
         if count > 1 and len(set(targets)) < len(targets):
             raise InvalidArgument(f"A batch's target names a class twice. {SAMPLE_TARGETS_ADVICE}")
         if plan.sample_asks and len(plan.sample_asks) != count:
-            raise InvalidArgument(f"Got {len(plan.sample_asks)} sample_targets for {count} samples. Send one for each.")
+            raise InvalidArgument(
+                f"Got {len(plan.sample_asks)} sample_targets for {count} samples. Send one for each."
+            )
         return plan.sample_asks or [plan.ask] * count
 
     def _add(self, sample: Sequence[Array | bytes], ask: Ask) -> None:
         plan, options = self.plan, self.options
         prepared = [
-            one.prepare(data, options.preprocessed) for one, data in zip(self.model.inputs, sample, strict=True)
+            one.prepare(data, options.preprocessed)
+            for one, data in zip(self.model.inputs, sample, strict=True)
         ]
         if options.format in PICTURES:
-            prepared = [one._replace(original=data) for one, data in zip(prepared, sample, strict=True)]
-            self.input_bytes += sum(len(data) if isinstance(data, bytes) else data.nbytes for data in sample)
+            prepared = [
+                one._replace(original=data) for one, data in zip(prepared, sample, strict=True)
+            ]
+            self.input_bytes += sum(
+                len(data) if isinstance(data, bytes) else data.nbytes for data in sample
+            )
         arrays = [one.array for one in prepared]
         self._samples.append(prepared)
         self.works.append(Work(arrays, tuple([array.shape for array in arrays]), ask))
         self.input_bytes += sum([array.nbytes for array in arrays])
         for placement in plan.placements:
-            self.reply_bytes += self.model.output_bytes + plan.ask.count * map_bytes(placement, prepared, options)
+            self.reply_bytes += self.model.output_bytes + plan.ask.count * map_bytes(
+                placement, prepared, options
+            )
         self._check_size()
 
     def _result(
@@ -98,13 +130,29 @@ class Job:
         engine: str,
         request_id: str,
     ) -> Result:
-        model, output, placements, answer = self.model, self.plan.output, self.plan.placements, by_layer[0]
+        model, output, placements, answer = (
+            self.model,
+            self.plan.output,
+            self.plan.placements,
+            by_layer[0],
+        )
         self._check_mask_shape(answer)
-        small = not self._large_reply and (self.options.format in PICTURES or any(one.encoded for one in sample))
+        small = not self._large_reply and (
+            self.options.format in PICTURES or any(one.encoded for one in sample)
+        )
         map_room = max(_SMALL_REPLY_MAP_BYTES // self.map_count, 4) if small else None
         predicted = int(answer.ranking.argmax())
         maps = [
-            present(raw, predicted, output, placement, overlay, placement.sent(sample), self.options, map_room)
+            present(
+                raw,
+                predicted,
+                output,
+                placement,
+                overlay,
+                placement.sent(sample),
+                self.options,
+                map_room,
+            )
             for placement, overlay, own in zip(placements, overlays, by_layer, strict=True)
             for raw in own.maps
         ]
@@ -133,7 +181,9 @@ class Job:
             output = self.plan.output
             shape = answer.outputs[self.model.analysis.traced.output_names.index(output.name)].shape
             if mask.shape != (wanted := mask_shape(shape, output)):
-                raise InvalidArgument(f"Output {output.name!r} takes a mask of {wanted} but got {mask.shape}.")
+                raise InvalidArgument(
+                    f"Output {output.name!r} takes a mask of {wanted} but got {mask.shape}."
+                )
 
     def _columns(self, entries: Sequence[Entry], count: int) -> list[list[Any]]:
         """Each input's samples."""
@@ -143,9 +193,15 @@ class Job:
         for name, content in entries:
             name = model.inputs[0].name if not name and len(inputs) == 1 else name
             if name not in inputs:
-                problem = f"has no input {quote(name)}" if name else "has several inputs, so each must be named"
+                problem = (
+                    f"has no input {quote(name)}"
+                    if name
+                    else "has several inputs, so each must be named"
+                )
                 raise InvalidArgument(f"Model {model.name!r} {problem}. {suggest(name, inputs)}")
-            samples = inputs[name].split(content, self.options.preprocessed, expects_batch=count > 1)
+            samples = inputs[name].split(
+                content, self.options.preprocessed, expects_batch=count > 1
+            )
             if len(columns[name]) + len(samples) > limit:
                 raise ResourceExhausted(
                     f"The batch is past the limit of {limit} samples (limits.batch). Split it, or stream it."
@@ -153,9 +209,13 @@ class Job:
             columns[name].extend(samples)
         sizes = {name: len(column) for name, column in columns.items()}
         if not (found := max(sizes.values())):
-            raise InvalidArgument(f"Model {model.name!r} got an empty batch. Send at least one sample.")
+            raise InvalidArgument(
+                f"Model {model.name!r} got an empty batch. Send at least one sample."
+            )
         if min(sizes.values()) != found:
-            raise InvalidArgument(f"Model {model.name!r} needs as many samples for each input, but got {sizes}.")
+            raise InvalidArgument(
+                f"Model {model.name!r} needs as many samples for each input, but got {sizes}."
+            )
         if count and count != found:
             shapes = " and ".join(show(one.shape) for one in model.inputs)
             raise InvalidArgument(

@@ -104,10 +104,17 @@ class Runner:
         """`works` have the same shapes, and ask for the same kind of thing. `side_by_side` leaves cores to others."""
         choice = self.choice_for(works[0].shapes)
         if side_by_side and choice.side_by_side:
-            return [self._run_batch(choice.side_by_side.executable, 1, [work], go_on)[0] for work in works]
+            return [
+                self._run_batch(choice.side_by_side.executable, 1, [work], go_on)[0]
+                for work in works
+            ]
         answers: list[Answer] = []
         while waiting := len(works) - len(answers):
-            size = 1 if waiting == 1 or works[0].ask.method == ABLATION else choice.batch_size_for(waiting)
+            size = (
+                1
+                if waiting == 1 or works[0].ask.method == ABLATION
+                else choice.batch_size_for(waiting)
+            )
             batch = works[len(answers) : len(answers) + size]
             answers += self._run_batch(choice.executables[size], size, batch, go_on)
         return answers
@@ -115,9 +122,13 @@ class Runner:
     @functools.cached_property
     def _trial_cut(self) -> Cut:
         inputs = self._probe(1)
-        return self.choice_for(tuple(array.shape[1:] for array in inputs)).executables[1].trunk(inputs)
+        return (
+            self.choice_for(tuple(array.shape[1:] for array in inputs)).executables[1].trunk(inputs)
+        )
 
-    def _run_batch(self, executable: Executable, size: int, works: Sequence[Work], go_on: GoOn) -> list[Answer]:
+    def _run_batch(
+        self, executable: Executable, size: int, works: Sequence[Work], go_on: GoOn
+    ) -> list[Answer]:
         self._batch_sizes.observe(len(works))
         padded = [*works, *[works[0]] * (size - len(works))]
         inputs = [_stack(column) for column in zip(*[work.inputs for work in padded], strict=True)]
@@ -126,27 +137,50 @@ class Runner:
         if all(ask.is_usual and ask.count == 1 for ask in asks):
             return _answers(executable.answer(inputs, questions), len(works))
 
-        ask_head = functools.partial(self._ask_head, executable, executable.trunk(inputs), asks, go_on)
+        ask_head = functools.partial(
+            self._ask_head, executable, executable.trunk(inputs), asks, go_on
+        )
         method = asks[0].method
         answers = _answers(ask_head(questions, method), len(works))
-        wanted = [ask.targets or _best_first(answer, ask) for answer, ask in zip(answers, asks, strict=False)]
+        wanted = [
+            ask.targets or _best_first(answer, ask)
+            for answer, ask in zip(answers, asks, strict=False)
+        ]
         for turn in range(1, max(map(len, wanted))):
             go_on()
             rows = [row for row, targets in enumerate(wanted) if turn < len(targets)]
             questions[rows, 0] = [wanted[row][turn] for row in rows]
-            further = _answers(ask_head(questions, DEFAULT_METHOD if method == CLASS_BLIND else method), len(works))
+            further = _answers(
+                ask_head(questions, DEFAULT_METHOD if method == CLASS_BLIND else method), len(works)
+            )
             for row in rows:
                 (one,), first = further[row].maps, answers[row].maps[0]
                 answers[row].maps.append(
-                    first._replace(target=one.target, score=one.score) if method == CLASS_BLIND else one
+                    first._replace(target=one.target, score=one.score)
+                    if method == CLASS_BLIND
+                    else one
                 )
         return answers
 
     def _ask_head(
-        self, executable: Executable, cut: Cut, asks: list[Ask], go_on: GoOn, questions: Array, method: str
+        self,
+        executable: Executable,
+        cut: Cut,
+        asks: list[Ask],
+        go_on: GoOn,
+        questions: Array,
+        method: str,
     ) -> list[Array]:
-        mask = None if asks[0].mask is None else _stack([ask.mask for ask in asks if ask.mask is not None])
-        vector = None if asks[0].vector is None else _stack([ask.vector for ask in asks if ask.vector is not None])
+        mask = (
+            None
+            if asks[0].mask is None
+            else _stack([ask.mask for ask in asks if ask.mask is not None])
+        )
+        vector = (
+            None
+            if asks[0].vector is None
+            else _stack([ask.vector for ask in asks if ask.vector is not None])
+        )
         if mask is None and vector is None:
             results = executable.head(cut, questions, method != DEFAULT_METHOD)
         else:
@@ -155,9 +189,13 @@ class Runner:
             return results
         reached, activations, evidence = results[-VIEWS:]
         if method == ABLATION:
-            questions = np.column_stack([results[1][:, 0], questions[:, 1:]])  # A near tie must not change the class.
+            questions = np.column_stack(
+                [results[1][:, 0], questions[:, 1:]]
+            )  # A near tie must not change the class.
             evidence = self._ablation.scores(cut, questions, mask, vector, go_on)[None, None]
-        (maps,) = method_function(method, self.program.device)(reached, activations, evidence, questions[:, _NORMALIZE])
+        (maps,) = method_function(method, self.program.device)(
+            reached, activations, evidence, questions[:, _NORMALIZE]
+        )
         return [maps.numpy().reshape(results[0].shape), *results[1:-VIEWS]]
 
 
@@ -190,4 +228,6 @@ def _stack(arrays: Sequence[Array]) -> Array:
 def _warm_methods(device: str) -> None:
     view = np.ones((1, 1, 1), np.float32)
     for method in METHODS.keys() - {DEFAULT_METHOD}:
-        method_function(method, device)(view[0], view, np.tile(view, 1 + (method == ABLATION)), view[0, 0])
+        method_function(method, device)(
+            view[0], view, np.tile(view, 1 + (method == ABLATION)), view[0, 0]
+        )

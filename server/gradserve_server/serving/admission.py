@@ -31,7 +31,10 @@ class Batcher:
     def __init__(self, model: Model) -> None:
         self.model = model
         self.series = metrics.ModelSeries(model.name)
-        self.width = max((one.width for runner in model.runners.values() for one in runner.choices.values()), default=1)
+        self.width = max(
+            (one.width for runner in model.runners.values() for one in runner.choices.values()),
+            default=1,
+        )
         """The most samples that it works on at once."""
         self._loop = asyncio.get_running_loop()
         self._usual = Lane(model, f"gradserve-{model.name}", self._leave)
@@ -62,18 +65,25 @@ class Batcher:
             plan = self._plans[options] = Plan(self.model, read())
         return plan
 
-    def refuse_if_overloaded(self, plan: Plan | None, size: int, seconds_left: float | None) -> None:
+    def refuse_if_overloaded(
+        self, plan: Plan | None, size: int, seconds_left: float | None
+    ) -> None:
         """Also refuses a call that would miss its deadline in the queue, while it can still go elsewhere."""
         limits = self.model.limits
         if self.depth >= limits.queue_requests:
             problem = f"{self.depth} requests are waiting (limits.queue_requests)"
         elif self._bytes and self._bytes + size > limits.queue_bytes:
             problem = f"{self._bytes} bytes are waiting (limits.queue_bytes)"
-        elif seconds_left is not None and (wait := self._wait(self._lane(plan))) * _WAIT_MARGIN > seconds_left:
+        elif (
+            seconds_left is not None
+            and (wait := self._wait(self._lane(plan))) * _WAIT_MARGIN > seconds_left
+        ):
             problem = f"the queue is about {wait:.2f} s long, too long for this call's deadline"
         else:
             return
-        raise Refusal("overloaded", f"Model {self.model.name!r} is overloaded: {problem}. Try again shortly.")
+        raise Refusal(
+            "overloaded", f"Model {self.model.name!r} is overloaded: {problem}. Try again shortly."
+        )
 
     async def wait_for_room(self) -> None:
         """Streams wait instead of being refused, and leave half of the queue to unary calls."""

@@ -63,7 +63,9 @@ class Lane:
         self._model, self._on_leaving = model, on_leaving
         self._loop = asyncio.get_running_loop()
         self._threads = ThreadPoolExecutor(loky.cpu_count(), name)
-        self._threads.submit(int)  # Starts a thread now, since failing to later would stall the queue.
+        self._threads.submit(
+            int
+        )  # Starts a thread now, since failing to later would stall the queue.
         self.waiting: deque[Ticket] = deque()
         self.pace = Pace()
         self._running = 0
@@ -92,17 +94,25 @@ class Lane:
         while self.waiting:
             first = self.waiting[0]
             route, (work,) = first.job.route_of(first.taken), first.job.works_from(first.taken, 1)
-            choice = None if work.ask.method == ABLATION else self._model.choice_for(route, work.shapes)
+            choice = (
+                None if work.ask.method == ABLATION else self._model.choice_for(route, work.shapes)
+            )
             copies = choice.side_by_side if choice else None
             # Once the crowd has gone the copies run dry, so that lone requests get all of the cores again.
             is_crowded = bool(copies and self._has_at_hand(copies.worth_from - self._running))
             if not self._running:
                 self._side_by_side = is_crowded
-            elif not (self._side_by_side and is_crowded and copies and self._running < copies.copies):
+            elif not (
+                self._side_by_side and is_crowded and copies and self._running < copies.copies
+            ):
                 return
             batch = self._take(route, max(choice.seconds) if choice else 1)
             self._running += 1
-            if choice and _is_brief(choice, batch.works) and not any(map(self._model.may_overflow, batch.works)):
+            if (
+                choice
+                and _is_brief(choice, batch.works)
+                and not any(map(self._model.may_overflow, batch.works))
+            ):
                 self._deliver(batch, *self._compute(batch))
                 return
             self._threads.submit(self._compute_and_deliver, batch)
@@ -114,7 +124,9 @@ class Lane:
     def _take(self, route: Route, room: int) -> _Batch:
         batch = _Batch(route, self._side_by_side)
         while (
-            self.waiting and len(batch.works) < room and (ticket := self.waiting[0]).job.route_of(ticket.taken) == route
+            self.waiting
+            and len(batch.works) < room
+            and (ticket := self.waiting[0]).job.route_of(ticket.taken) == route
         ):
             works = ticket.job.works_from(ticket.taken, room - len(batch.works))
             batch.works += works
@@ -137,7 +149,11 @@ class Lane:
         self._loop.call_soon_threadsafe(self._deliver, batch, *self._compute(batch), True)
 
     def _deliver(
-        self, batch: _Batch, answers: list[Answer | Exception], seconds: float, was_long: bool = False
+        self,
+        batch: _Batch,
+        answers: list[Answer | Exception],
+        seconds: float,
+        was_long: bool = False,
     ) -> None:
         tickets = dict.fromkeys([ticket for ticket, _ in batch.places])
         self.pace.record((time.perf_counter() - batch.started) / (len(tickets) * self._running))
@@ -158,14 +174,18 @@ class Lane:
         """Ends a ticket that has left the queue, unless some of it is still running."""
         if len(ticket.answers) == ticket.taken:
             self._on_leaving(ticket)
-            ticket.queue_seconds = max(time.perf_counter() - ticket.submitted - ticket.compute_seconds, 0)
+            ticket.queue_seconds = max(
+                time.perf_counter() - ticket.submitted - ticket.compute_seconds, 0
+            )
             if not ticket.done.cancelled():
                 ticket.done.set_result(None)
 
 
 def _is_brief(choice: Choice, works: list[Work]) -> bool:
     """Whether it is sure to end soon, with no crowd whose transport could go on meanwhile."""
-    if len(works) >= _INLINE_SAMPLES or not all(work.ask.is_usual and work.shapes == works[0].shapes for work in works):
+    if len(works) >= _INLINE_SAMPLES or not all(
+        work.ask.is_usual and work.shapes == works[0].shapes for work in works
+    ):
         return False
     runs = sum([work.ask.count for work in works])
     return not choice.executables[1].may_wait and choice.seconds[1] * runs < _INLINE_SECONDS

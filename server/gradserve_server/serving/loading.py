@@ -22,20 +22,31 @@ async def load(name: str, version: int, open_it: Callable[[], Model]) -> Model:
     fields = {"model": name, "version": version}
     log.info("Loading model %r, version %d.", name, version, extra=fields)
     try:
-        async with asyncio.timeout(_LOAD_SECONDS):  # `wait_for` can swallow a cancellation, and so a SIGTERM.
+        async with asyncio.timeout(
+            _LOAD_SECONDS
+        ):  # `wait_for` can swallow a cancellation, and so a SIGTERM.
             model = await in_background(open_it)
     except Exception as error:
         metrics.MODEL_LOADS.labels(name, "failed").inc()
         if isinstance(error, LoadError):
             raise
         if isinstance(error, TimeoutError):
-            raise LoadError(f"Model {name!r} did not load within {_LOAD_SECONDS} seconds.") from None
+            raise LoadError(
+                f"Model {name!r} did not load within {_LOAD_SECONDS} seconds."
+            ) from None
         log.exception("Loading model %r failed unexpectedly.", name, extra=fields)
         raise LoadError(f"Cannot load model {name!r}: {cause(error)}") from None
     metrics.MODEL_LOADS.labels(name, "ok").inc()
     threading.Thread(target=memory.gather_huge_pages, daemon=True).start()
     model.version, info = version, model.info
-    log.info("Model %r is ready: layer %r, %s on %s.", name, info.default_layer, info.engine, info.device, extra=fields)
+    log.info(
+        "Model %r is ready: layer %r, %s on %s.",
+        name,
+        info.default_layer,
+        info.engine,
+        info.device,
+        extra=fields,
+    )
     return model
 
 

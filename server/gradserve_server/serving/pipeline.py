@@ -60,12 +60,16 @@ class Exchange:
                 raise ResourceExhausted(
                     f"The message has {len(content)} bytes, past the limit of {limit} (limits.message_bytes). Split it."
                 )
-            plan = batcher.plan(request.options.SerializeToString(), lambda: wire.read_options(request.options))
+            plan = batcher.plan(
+                request.options.SerializeToString(), lambda: wire.read_options(request.options)
+            )
             if plan is None or _is_heavy_to_decode(request, len(content), batcher.model):
                 # Its decoded size is unknown, so streams must not all find the same room.
                 async with batcher.stream_decoders if self._streamed else contextlib.nullcontext():
                     await self._admit(batcher, plan, len(content), seconds_left)
-                    job = await batcher.off_loop(lambda: _read_job(batcher.model, plan, request), len(content))
+                    job = await batcher.off_loop(
+                        lambda: _read_job(batcher.model, plan, request), len(content)
+                    )
             else:
                 await self._admit(batcher, plan, len(content), seconds_left)
                 job = _read_job(batcher.model, plan, request)
@@ -81,8 +85,15 @@ class Exchange:
         if (ticket := self._ticket) and (batcher := self._batcher):
             try:
                 await ticket.done
-                encode, size = functools.partial(self._encode, ticket, batcher.series), ticket.job.reply_bytes
-                reply = await batcher.off_loop(encode, size) if _is_heavy_to_encode(ticket.job) else encode()
+                encode, size = (
+                    functools.partial(self._encode, ticket, batcher.series),
+                    ticket.job.reply_bytes,
+                )
+                reply = (
+                    await batcher.off_loop(encode, size)
+                    if _is_heavy_to_encode(ticket.job)
+                    else encode()
+                )
                 self._count(StatusCode.OK)
                 return reply
             except Exception as error:
@@ -90,7 +101,9 @@ class Exchange:
         self._count(self.code)
         if not self._streamed:
             return b""
-        failure = pb.ExplainStreamResponse(request_id=self._request_id, code=self.code.value[0], message=self.message)
+        failure = pb.ExplainStreamResponse(
+            request_id=self._request_id, code=self.code.value[0], message=self.message
+        )
         return failure.SerializeToString()
 
     def abandon(self, code: StatusCode) -> None:
@@ -99,7 +112,9 @@ class Exchange:
             self._batcher.cancel(self._ticket)
         self._count(code)
 
-    async def _admit(self, batcher: Batcher, plan: Plan | None, size: int, seconds_left: float | None) -> None:
+    async def _admit(
+        self, batcher: Batcher, plan: Plan | None, size: int, seconds_left: float | None
+    ) -> None:
         if self._streamed:
             await batcher.wait_for_room()
         else:
@@ -114,12 +129,16 @@ class Exchange:
             request = messages.parse(pb.ExplainRequest, content)
         self._request_id = request.request_id[:_MAX_ID_LENGTH] or f"{random.getrandbits(128):032x}"
         if (length := len(request.request_id)) > _MAX_ID_LENGTH:
-            raise InvalidArgument(f"request_id has {length} characters, but may have at most {_MAX_ID_LENGTH}.")
+            raise InvalidArgument(
+                f"request_id has {length} characters, but may have at most {_MAX_ID_LENGTH}."
+            )
         return request
 
     def _encode(self, ticket: Ticket, series: metrics.ModelSeries) -> bytes:
         start = time.perf_counter()
-        results = ticket.job.results([ticket.answers[run] for run in range(ticket.taken)], self._request_id)
+        results = ticket.job.results(
+            [ticket.answers[run] for run in range(ticket.taken)], self._request_id
+        )
         if self._streamed:
             message = pb.ExplainStreamResponse(request_id=self._request_id)
             messages.write_response(results, message.response)
@@ -131,18 +150,29 @@ class Exchange:
         series.maps.inc(len(blanks))
         if any(blanks):
             series.blank_maps.inc(sum(blanks))
-        seconds = (self._decode_seconds, ticket.queue_seconds, ticket.compute_seconds, time.perf_counter() - start)
+        seconds = (
+            self._decode_seconds,
+            ticket.queue_seconds,
+            ticket.compute_seconds,
+            time.perf_counter() - start,
+        )
         for stage, duration in zip(series.stages, seconds, strict=True):
             stage.observe(duration)
         return reply
 
     def _fail(self, error: Exception) -> None:
         if not isinstance(error, Error):
-            log.error("Request %r failed.", self._request_id, exc_info=error, extra=self._log_fields)
-            error = Internal(f"The server failed on request {self._request_id!r}. Its log has the details.")
+            log.error(
+                "Request %r failed.", self._request_id, exc_info=error, extra=self._log_fields
+            )
+            error = Internal(
+                f"The server failed on request {self._request_id!r}. Its log has the details."
+            )
         self.code, self.message = error.code, str(error)
         if isinstance(error, Refusal | ResourceExhausted):
-            metrics.REFUSALS.labels(self._model, error.reason if isinstance(error, Refusal) else "too_large").inc()
+            metrics.REFUSALS.labels(
+                self._model, error.reason if isinstance(error, Refusal) else "too_large"
+            ).inc()
 
     def _count(self, code: StatusCode) -> None:
         if self._counted:
@@ -150,10 +180,19 @@ class Exchange:
         self._counted = True
         if self._batcher:
             self._batcher.series.in_flight.dec()
-        metrics.count_call(self._model, "ExplainStream" if self._streamed else "Explain", code.name, self._started)
+        metrics.count_call(
+            self._model, "ExplainStream" if self._streamed else "Explain", code.name, self._started
+        )
         if log.isEnabledFor(logging.DEBUG):
-            fields = self._log_fields | {"code": code.name, "seconds": time.perf_counter() - self._started}
-            log.debug("Request %(request_id)r to %(model)r: %(code)s in %(seconds).4f s.", fields, extra=fields)
+            fields = self._log_fields | {
+                "code": code.name,
+                "seconds": time.perf_counter() - self._started,
+            }
+            log.debug(
+                "Request %(request_id)r to %(model)r: %(code)s in %(seconds).4f s.",
+                fields,
+                extra=fields,
+            )
 
     @property
     def _log_fields(self) -> dict[str, object]:
@@ -164,8 +203,13 @@ def _is_heavy_to_decode(request: pb.ExplainRequest, size: int, model: Model) -> 
     """A few bytes can stand for much work: an encoded image, or small tensors that are to be enlarged."""
     if size > _INLINE_BYTES or len(request.inputs) > len(model.inputs):
         return True
-    resizes = not request.options.preprocessed and any(one.size for one in model.settings.preprocessing)
-    return any(entry.HasField("image") or (resizes and len(entry.tensor.shape) > 3) for entry in request.inputs)
+    resizes = not request.options.preprocessed and any(
+        one.size for one in model.settings.preprocessing
+    )
+    return any(
+        entry.HasField("image") or (resizes and len(entry.tensor.shape) > 3)
+        for entry in request.inputs
+    )
 
 
 def _is_heavy_to_encode(job: Job) -> bool:
@@ -175,4 +219,9 @@ def _is_heavy_to_encode(job: Job) -> bool:
 
 def _read_job(model: Model, plan: Plan | None, request: pb.ExplainRequest) -> Job:
     plan = plan or Plan(model, wire.read_options(request.options))
-    return Job(plan, messages.read_entries(request), request.sample_count, large_reply=request.accept_large_reply)
+    return Job(
+        plan,
+        messages.read_entries(request),
+        request.sample_count,
+        large_reply=request.accept_large_reply,
+    )

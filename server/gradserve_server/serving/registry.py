@@ -20,13 +20,19 @@ class Registry:
     @property
     def ready(self) -> list[Model]:
         """Each model's newest version."""
-        return [versions[max(versions)].model for _, versions in sorted(self._versions.items()) if versions]
+        return [
+            versions[max(versions)].model
+            for _, versions in sorted(self._versions.items())
+            if versions
+        ]
 
     async def expect(self, name: str) -> None:
         """From now on the name is loading, and no longer unknown."""
         if name not in self._versions:
             versions = self._versions[name] = {}
-            metrics.start_series(name, lambda: sum(batcher.depth for batcher in list(versions.values())))
+            metrics.start_series(
+                name, lambda: sum(batcher.depth for batcher in list(versions.values()))
+            )
             await self._on_health(name, False)
 
     async def add(self, model: Model) -> None:
@@ -51,7 +57,9 @@ class Registry:
         """Returns a name that the server has, which is safe to use as a metric's label."""
         if not name:
             if len(self._versions) != 1:
-                raise InvalidArgument(f"The request names no model. {suggest(name, self._versions)}")
+                raise InvalidArgument(
+                    f"The request names no model. {suggest(name, self._versions)}"
+                )
             return next(iter(self._versions))
         if name not in self._versions:
             raise NotFound(f"There is no model {quote(name)}. {suggest(name, self._versions)}")
@@ -64,7 +72,9 @@ class Registry:
         if not (versions := self._versions[name]):
             raise Refusal("loading", f"Model {name!r} has not loaded yet. Try again shortly.")
         if version and version not in versions:
-            raise NotFound(f"Model {name!r} has no version {version}. It serves {sorted(versions)}.")
+            raise NotFound(
+                f"Model {name!r} has no version {version}. It serves {sorted(versions)}."
+            )
         return versions[version or max(versions)]
 
 

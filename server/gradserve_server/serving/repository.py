@@ -28,11 +28,20 @@ def scan(root: Path) -> dict[str, Versions | OSError]:
 def versions_in(model: Path) -> Versions:
     entries, settings = sorted(model.iterdir()), model / SETTINGS_FILE
     named = settings.read_bytes() if settings.is_file() else b""
-    shared = _stamp([one for one in entries if one == settings or (os.fsencode(one.name) in named and one.is_file())])
+    shared = _stamp(
+        [
+            one
+            for one in entries
+            if one == settings or (os.fsencode(one.name) in named and one.is_file())
+        ]
+    )
     return {
         int(entry.name): (entry, shared | _stamp(_files_under(entry)))
         for entry in entries
-        if entry.name.isascii() and entry.name.isdigit() and 0 < int(entry.name) < 2**63 and entry.is_dir()
+        if entry.name.isascii()
+        and entry.name.isdigit()
+        and 0 < int(entry.name) < 2**63
+        and entry.is_dir()
     }
 
 
@@ -41,13 +50,19 @@ def read_settings(folder: Path) -> ModelSettings:
     table: dict[str, Any] = {}
     for path in (folder.parent / SETTINGS_FILE, folder / SETTINGS_FILE):
         table |= _with_labels_anchored(read_table(path), path.parent) if path.is_file() else {}
-    return validate(ModelSettings, table if "source" in table else table | {"source": _only_model(folder)})
+    return validate(
+        ModelSettings, table if "source" in table else table | {"source": _only_model(folder)}
+    )
 
 
 def _with_labels_anchored(table: dict[str, Any], folder: Path) -> dict[str, Any]:
     outputs = table.get("outputs")
     for output in (table, *(outputs.values() if isinstance(outputs, dict) else ())):
-        if isinstance(output, dict) and isinstance(labels := output.get("labels"), str) and labels != "imagenet":
+        if (
+            isinstance(output, dict)
+            and isinstance(labels := output.get("labels"), str)
+            and labels != "imagenet"
+        ):
             output["labels"] = str(folder.absolute() / labels)
     return table
 
@@ -58,7 +73,9 @@ def _only_model(folder: Path) -> str:
         return str(folder.absolute())
     models = [name for name in names if name.lower().endswith((".keras", ".h5", ".hdf5"))]
     if len(models) != 1:
-        raise LoadError(f"{str(folder)!r} must hold one model, but has {models or 'none'}. Or name it with `source`.")
+        raise LoadError(
+            f"{str(folder)!r} must hold one model, but has {models or 'none'}. Or name it with `source`."
+        )
     return models[0]
 
 
@@ -66,7 +83,9 @@ def _files_under(folder: Path) -> list[Path]:
     files, visited = [folder], set()
     for parent, folders, names in os.walk(folder, followlinks=True):
         visited.add(os.path.realpath(parent))
-        folders[:] = [name for name in folders if os.path.realpath(Path(parent, name)) not in visited]
+        folders[:] = [
+            name for name in folders if os.path.realpath(Path(parent, name)) not in visited
+        ]
         files += [Path(parent, name) for name in names if not name.startswith(".")]
     return files
 

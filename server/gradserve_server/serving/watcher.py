@@ -32,7 +32,9 @@ class _Served:
 class Watcher:
     """A change counts only once two scans in a row agree, so that a copy in progress is left to finish."""
 
-    def __init__(self, root: Path, registry: Registry, limits: Limits, reserved: Collection[str]) -> None:
+    def __init__(
+        self, root: Path, registry: Registry, limits: Limits, reserved: Collection[str]
+    ) -> None:
         self._root, self._registry, self._limits = root, registry, limits
         self._models: dict[str, _Served] = {}
         self._unloaded: list[weakref.ref[Model]] = []
@@ -41,9 +43,13 @@ class Watcher:
         try:
             self._last_scan = repository.scan(root)
         except OSError as error:
-            raise LoadError(f"Cannot read the repository {str(root)!r}: {error.strerror}.") from None
+            raise LoadError(
+                f"Cannot read the repository {str(root)!r}: {error.strerror}."
+            ) from None
         if clash := sorted(self._last_scan.keys() & set(reserved)):
-            raise LoadError(f"Model {clash[0]!r} is both in the repository and named outside it. Rename one.")
+            raise LoadError(
+                f"Model {clash[0]!r} is both in the repository and named outside it. Rename one."
+            )
         self._reserved = set(reserved)
 
     async def expect_models(self) -> None:
@@ -60,14 +66,18 @@ class Watcher:
             self._complain([f"Cannot read the repository, so nothing changes: {error}"])
             return
         self._last_scan = now
-        self._complain([problem for name, found in now.items() if (problem := self._problem(name, found))])
+        self._complain(
+            [problem for name, found in now.items() if (problem := self._problem(name, found))]
+        )
         await self.expect_models()
         for name, versions in list(self._models.items()):
             found, earlier = now.get(name), before.get(name)
             if isinstance(found, OSError):
                 metrics.MODEL_LOAD_FAILING.labels(name).set(1)
             elif found is not None:
-                await self._update(name, versions, found, earlier if isinstance(earlier, dict) else {})
+                await self._update(
+                    name, versions, found, earlier if isinstance(earlier, dict) else {}
+                )
             elif earlier is None:
                 await self._unload(name, versions, list(versions.loaded))
                 await self._registry.forget(name)
@@ -80,7 +90,11 @@ class Watcher:
             return f"Model {name!r} in the repository is ignored: that name is taken."
         if isinstance(found, OSError):
             return f"Cannot read model {name!r}, so it does not change: {found}"
-        return None if found else f"The repository's folder {name!r} has no version. Put its model in {name}/1/."
+        return (
+            None
+            if found
+            else f"The repository's folder {name!r} has no version. Put its model in {name}/1/."
+        )
 
     def _complain(self, problems: list[str]) -> None:
         """Logs each problem once, and not at every poll."""
@@ -102,12 +116,20 @@ class Watcher:
             if kept and len(kept) >= versions.loaded[kept[0]][1].settings.versions_kept:
                 break
         metrics.MODEL_LOAD_FAILING.labels(name).set(failing)
-        versions.failed = {version: stamp for version, stamp in versions.failed.items() if version in now}
+        versions.failed = {
+            version: stamp for version, stamp in versions.failed.items() if version in now
+        }
         if kept:
-            settled = [version for version in versions.loaded if version in now or version not in before]
-            await self._unload(name, versions, [version for version in settled if version not in kept])
+            settled = [
+                version for version in versions.loaded if version in now or version not in before
+            ]
+            await self._unload(
+                name, versions, [version for version in settled if version not in kept]
+            )
 
-    async def _load(self, name: str, versions: _Served, version: int, folder: Path, stamp: Stamp) -> None:
+    async def _load(
+        self, name: str, versions: _Served, version: int, folder: Path, stamp: Stamp
+    ) -> None:
         def open_it() -> Model:
             settings = repository.read_settings(folder)
             model = open_model(name, settings.source, settings, self._limits, folder)
@@ -130,7 +152,12 @@ class Watcher:
 
     async def _unload(self, name: str, versions: _Served, unwanted: list[int]) -> None:
         for version in unwanted:
-            log.info("Unloading model %r, version %d.", name, version, extra={"model": name, "version": version})
+            log.info(
+                "Unloading model %r, version %d.",
+                name,
+                version,
+                extra={"model": name, "version": version},
+            )
             self._retire(versions.loaded.pop(version)[1])
             await self._registry.remove(name, version)
 

@@ -27,7 +27,9 @@ class ChildServer:
 
     def __enter__(self) -> Self:
         try:
-            ready = next((line for line in self.process.stdout or () if line.startswith(READY)), None)
+            ready = next(
+                (line for line in self.process.stdout or () if line.startswith(READY)), None
+            )
             if ready is None:
                 raise LoadError(f"The server did not start:\n{self.log}")
         except BaseException:

@@ -45,7 +45,9 @@ class Outcome:
     """Each caller's last answer."""
 
     def summary(self) -> dict[str, Any]:
-        p50, p99, worst = np.percentile(self.latencies, [50, 99, 100]).tolist() if self.latencies else [None] * 3
+        p50, p99, worst = (
+            np.percentile(self.latencies, [50, 99, 100]).tolist() if self.latencies else [None] * 3
+        )
         milliseconds = {"p50_ms": p50, "p99_ms": p99, "max_ms": worst}
         return {
             "seconds": self.seconds,
@@ -57,10 +59,14 @@ class Outcome:
         }
 
 
-def apply(load: Load, channel: grpc.Channel, request: pb.ExplainRequest, metadata: Metadata = ()) -> Outcome:
+def apply(
+    load: Load, channel: grpc.Channel, request: pb.ExplainRequest, metadata: Metadata = ()
+) -> Outcome:
     """Stops sending after `load.seconds`, and returns at most `load.timeout` later."""
     kind = _StreamCaller if load.stream else _UnaryCaller
-    content = (pb.ExplainStreamRequest(request=request) if load.stream else request).SerializeToString()
+    content = (
+        pb.ExplainStreamRequest(request=request) if load.stream else request
+    ).SerializeToString()
     callers = [kind(load, channel, content, metadata) for _ in range(load.callers)]
     outcome, stopped = Outcome(), threading.Event()
     turns, errors = count(), []
@@ -85,21 +91,29 @@ def apply(load: Load, channel: grpc.Channel, request: pb.ExplainRequest, metadat
     outcome.seconds = max(time.perf_counter() - start, load.seconds)
     outcome.errors.update(errors)
     if load.rate:
-        outcome.unsent = max(int(load.rate * load.seconds) - len(outcome.latencies) - len(errors), 0)
+        outcome.unsent = max(
+            int(load.rate * load.seconds) - len(outcome.latencies) - len(errors), 0
+        )
     outcome.last_replies = [reply for caller in callers if (reply := caller.close())]
     return outcome
 
 
 class _UnaryCaller:
-    def __init__(self, load: Load, channel: grpc.Channel, content: bytes, metadata: Metadata) -> None:
+    def __init__(
+        self, load: Load, channel: grpc.Channel, content: bytes, metadata: Metadata
+    ) -> None:
         self._timeout, self._content, self._metadata = load.timeout, content, metadata
-        self._method: grpc.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(f"/{_SERVICE}/Explain")
+        self._method: grpc.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(
+            f"/{_SERVICE}/Explain"
+        )
         self._reply = b""
 
     def call(self) -> str:
         """Returns the status code's name."""
         try:
-            self._reply = self._method(self._content, timeout=self._timeout, metadata=self._metadata)
+            self._reply = self._method(
+                self._content, timeout=self._timeout, metadata=self._metadata
+            )
         except grpc.RpcError as error:
             return error.code().name
         return "OK"
@@ -111,11 +125,15 @@ class _UnaryCaller:
 class _StreamCaller:
     """One message at a time on a stream of its own, which is opened again if it breaks."""
 
-    def __init__(self, load: Load, channel: grpc.Channel, content: bytes, metadata: Metadata) -> None:
+    def __init__(
+        self, load: Load, channel: grpc.Channel, content: bytes, metadata: Metadata
+    ) -> None:
         self._content, self._metadata = content, metadata
         self._deadline = time.monotonic() + load.seconds + load.timeout
-        self._method: grpc.StreamStreamMultiCallable[bytes, pb.ExplainStreamResponse] = channel.stream_stream(
-            f"/{_SERVICE}/ExplainStream", None, pb.ExplainStreamResponse.FromString
+        self._method: grpc.StreamStreamMultiCallable[bytes, pb.ExplainStreamResponse] = (
+            channel.stream_stream(
+                f"/{_SERVICE}/ExplainStream", None, pb.ExplainStreamResponse.FromString
+            )
         )
         self._reply: pb.ExplainResponse | None = None
         self._open()
@@ -141,5 +159,7 @@ class _StreamCaller:
     def _open(self) -> None:
         self._outbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         self._replies: Iterator[pb.ExplainStreamResponse] = self._method(
-            iter(self._outbox.get, b""), timeout=self._deadline - time.monotonic(), metadata=self._metadata
+            iter(self._outbox.get, b""),
+            timeout=self._deadline - time.monotonic(),
+            metadata=self._metadata,
         )

@@ -35,7 +35,9 @@ class Access:
     allow_unauthenticated: bool = False
 
     def __post_init__(self) -> None:
-        if any((self.certificate, self.key, self.client_ca)) and not (self.certificate and self.key):
+        if any((self.certificate, self.key, self.client_ca)) and not (
+            self.certificate and self.key
+        ):
             raise LoadError("TLS needs both --tls-cert and --tls-key.")
         if _is_loopback(split_address(self.address)[0]):
             return
@@ -77,7 +79,9 @@ class Access:
             raise LoadError(
                 f"The TLS files must be PEM, with an unencrypted key that matches: {cause(error)}"
             ) from None
-        return grpc.ssl_server_credentials([(key, chain)], authorities, require_client_auth=bool(authorities))
+        return grpc.ssl_server_credentials(
+            [(key, chain)], authorities, require_client_auth=bool(authorities)
+        )
 
 
 class _TokenCheck(grpc.aio.ServerInterceptor):
@@ -85,19 +89,28 @@ class _TokenCheck(grpc.aio.ServerInterceptor):
         self._digests = [_digest(token) for token in read_tokens(token_file)]
 
     async def intercept_service(
-        self, continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]], details: grpc.HandlerCallDetails
+        self,
+        continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]],
+        details: grpc.HandlerCallDetails,
     ) -> Any:
-        scheme, _, token = str(dict(details.invocation_metadata).get("authorization", "")).partition(" ")
+        scheme, _, token = str(
+            dict(details.invocation_metadata).get("authorization", "")
+        ).partition(" ")
         # Digests have one length, and every one is compared, so the time taken says nothing.
         matches = sum(hmac.compare_digest(_digest(token), known) for known in self._digests)
         if (matches and scheme.lower() == "bearer") or details.method.startswith(_OPEN_PREFIX):
             return await continuation(details)
         rpc = details.method.rpartition("/")[2]
         metrics.count_call(
-            metrics.UNKNOWN_MODEL, rpc if rpc in metrics.RPCS else "other", "UNAUTHENTICATED", time.perf_counter()
+            metrics.UNKNOWN_MODEL,
+            rpc if rpc in metrics.RPCS else "other",
+            "UNAUTHENTICATED",
+            time.perf_counter(),
         )
         metrics.REFUSALS.labels(metrics.UNKNOWN_MODEL, "unauthenticated").inc()
-        return grpc.stream_stream_rpc_method_handler(_refuse)  # As a stream, it is refused before it is read.
+        return grpc.stream_stream_rpc_method_handler(
+            _refuse
+        )  # As a stream, it is refused before it is read.
 
 
 async def _refuse(requests: object, context: grpc.aio.ServicerContext[Any, Any]) -> NoReturn:
@@ -118,7 +131,9 @@ def _is_loopback(host: str) -> bool:
     try:
         found = socket.getaddrinfo(host.strip("[]"), None)
     except (OSError, UnicodeError):
-        raise LoadError(f"Cannot listen on {host!r}: it is neither an address nor a known name.") from None
+        raise LoadError(
+            f"Cannot listen on {host!r}: it is neither an address nor a known name."
+        ) from None
     return all(ipaddress.ip_address(address[0]).is_loopback for *_, address in found)
 
 

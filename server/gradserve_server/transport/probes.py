@@ -40,6 +40,8 @@ def start(address: str, probes: Mapping[str, Callable[[], bool]]) -> str:
     try:
         server = Server((host.strip("[]"), port), Handler)
     except OSError as error:
-        raise LoadError(f"Cannot serve metrics on {address}: {error.strerror}. Change --metrics-listen.") from None
+        raise LoadError(
+            f"Cannot serve metrics on {address}: {error.strerror}. Change --metrics-listen."
+        ) from None
     threading.Thread(target=server.serve_forever, daemon=True).start()
     return f"{host}:{server.server_port}"

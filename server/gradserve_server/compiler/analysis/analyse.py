@@ -12,7 +12,12 @@ from gradserve_server.compiler.analysis.axes.op import Walk
 from gradserve_server.compiler.analysis.layers import Layers
 from gradserve_server.compiler.analysis.layouts import Layout
 from gradserve_server.compiler.analysis.legal_ids import LegalIds
-from gradserve_server.compiler.analysis.lookups import Lookup, find_lookups, layer_of, replacing_stray_ids
+from gradserve_server.compiler.analysis.lookups import (
+    Lookup,
+    find_lookups,
+    layer_of,
+    replacing_stray_ids,
+)
 from gradserve_server.compiler.analysis.shapes import Observation, observe
 from gradserve_server.compiler.graph import kinds
 from gradserve_server.compiler.graph.graph import Graph, producer
@@ -20,7 +25,16 @@ from gradserve_server.compiler.graph.ops import Node
 from gradserve_server.compiler.graph.tracing import Traced
 from gradserve_server.errors import LoadError
 
-_SCALING_OPS = kinds.PASSIVE | {"Add", "AddV2", "BiasAdd", "ConcatV2", "FusedBatchNormV3", "Mul", "RealDiv", "Sub"}
+_SCALING_OPS = kinds.PASSIVE | {
+    "Add",
+    "AddV2",
+    "BiasAdd",
+    "ConcatV2",
+    "FusedBatchNormV3",
+    "Mul",
+    "RealDiv",
+    "Sub",
+}
 
 
 @dataclass(frozen=True)
@@ -61,10 +75,14 @@ class Analysis:
             self.traced.inputs.values(), shapes or self.sample_shapes, self.facts, strict=True
         ):
             if facts.vocabulary or facts.rescales_pixels or not spec.dtype.is_floating:
-                noise = random.integers(facts.vocabulary or (256 if facts.rescales_pixels else 2), size=(count, *shape))
+                noise = random.integers(
+                    facts.vocabulary or (256 if facts.rescales_pixels else 2), size=(count, *shape)
+                )
                 arrays.append(noise.astype(spec.dtype.as_numpy_dtype))
             else:
-                arrays.append(random.standard_normal((count, *shape)).astype(spec.dtype.as_numpy_dtype))
+                arrays.append(
+                    random.standard_normal((count, *shape)).astype(spec.dtype.as_numpy_dtype)
+                )
         return self.legal_ids.fill_in(arrays, random)
 
 
@@ -83,7 +101,9 @@ def analyse(traced: Traced, sample_shapes: Sequence[tuple[int, ...]] | None) -> 
     facts = [
         InputFacts(
             rescales_pixels=_rescales_pixels(graph, seen, tensor),
-            vocabulary=min((lookup.rows for lookup in lookups if lookup.ids == tensor), default=None),
+            vocabulary=min(
+                (lookup.rows for lookup in lookups if lookup.ids == tensor), default=None
+            ),
             holds_ids=any(place in lookup.inputs and not lookup.is_learned for lookup in lookups),
         )
         for place, tensor in enumerate(graph.inputs)
@@ -108,7 +128,12 @@ def _rescales_pixels(graph: Graph, seen: Observation, tensor: str) -> bool:
         if operands and node.op in _SCALING_OPS and opening.issuperset(operands):
             opening.add(name)
     entry = next(
-        (node for name, node in graph.nodes.items() if name not in opening and _reads(graph, node, opening)), None
+        (
+            node
+            for name, node in graph.nodes.items()
+            if name not in opening and _reads(graph, node, opening)
+        ),
+        None,
     )
     if entry is None or not seen.dtypes[tensor].is_floating:
         return False
@@ -116,7 +141,9 @@ def _rescales_pixels(graph: Graph, seen: Observation, tensor: str) -> bool:
     if graph.ancestors([scaled]) - opening & graph.data_nodes or scaled == tensor:
         return False
     others = {one: tf.zeros(seen.shapes[one], seen.dtypes[one]) for one in graph.inputs}
-    run = tf.function(lambda pixels: graph.replay(others | {tensor: pixels}, [scaled])[0], autograph=False)
+    run = tf.function(
+        lambda pixels: graph.replay(others | {tensor: pixels}, [scaled])[0], autograph=False
+    )
     run = run.get_concrete_function(others[tensor])
     black, white = (run(others[tensor] + level).numpy() for level in (0, 255))
     return looks_like_pixel_scaling(black, white)

@@ -27,7 +27,11 @@ def layers_reaching(analysis: Analysis, logits: str) -> list[Layer]:
         or graph.nodes[producer(tensor)].op in _BLOCK_GRADIENTS
     }
     upstream = graph.ancestors([logits], stop=barriers)
-    layers = [layer for layer in analysis.layers.all if layer.grid and producer(layer.tensors[-1]) in upstream]
+    layers = [
+        layer
+        for layer in analysis.layers.all
+        if layer.grid and producer(layer.tensors[-1]) in upstream
+    ]
     # After a transformer's last attention block, only the class token reaches the score.
     suspects = [layer for layer in layers if layer.grid and layer.grid.tokens]
     while suspects:
@@ -39,17 +43,23 @@ def layers_reaching(analysis: Analysis, logits: str) -> list[Layer]:
     return layers
 
 
-def default_layer(analysis: Analysis, layers: list[Layer], reaches: dict[str, Reach], output: str) -> Layer | None:
+def default_layer(
+    analysis: Analysis, layers: list[Layer], reaches: dict[str, Reach], output: str
+) -> Layer | None:
     """The last of `layers` that computes features, among those that would give the most useful map."""
     features = [layer for layer in layers if _computes_features(analysis, layer, output)]
     if not features:
         return None
     trial = Evaluator(analysis.seen.sample_shapes)
     features = _preferring(features, lambda layer: _positions_reached(layer, reaches, trial) > 1)
-    features = _preferring(features, lambda layer: _axis_count(layer) > 0 or _is_spectrogram(analysis, layer))
+    features = _preferring(
+        features, lambda layer: _axis_count(layer) > 0 or _is_spectrogram(analysis, layer)
+    )
     if not _axis_count(features[-1]):
         return features[-1]
-    return max(reversed(features), key=_axis_count)  # Later layers may have pooled one of the input's axes away.
+    return max(
+        reversed(features), key=_axis_count
+    )  # Later layers may have pooled one of the input's axes away.
 
 
 def before_scores(analysis: Analysis, layers: list[Layer], output: str, units: int) -> list[Layer]:
@@ -63,7 +73,9 @@ def before_scores(analysis: Analysis, layers: list[Layer], output: str, units: i
     while pending:
         tensor = pending.pop()
         node = graph.nodes[producer(tensor)]
-        if tensor not in scores and (node.op not in kinds.WEIGHTED or _only_upsamples(analysis, node, units)):
+        if tensor not in scores and (
+            node.op not in kinds.WEIGHTED or _only_upsamples(analysis, node, units)
+        ):
             pending += graph.data_inputs(node)
         scores.add(tensor)
     earlier = [layer for layer in layers if scores.isdisjoint(layer.tensors)]
@@ -81,7 +93,9 @@ def parallel_branch(analysis: Analysis, layers: list[Layer], default: Layer) -> 
     """The end of a branch that neither feeds the default layer nor follows it, and that its map leaves out."""
     graph = analysis.traced.graph
     in_line = graph.ancestors(default.tensors) | graph.descendants(default.tensors)
-    beside = [layer for layer in layers if layer.computes and producer(layer.tensors[0]) not in in_line]
+    beside = [
+        layer for layer in layers if layer.computes and producer(layer.tensors[0]) not in in_line
+    ]
     return beside[-1] if beside else None
 
 
@@ -104,7 +118,9 @@ def _is_gate(graph: Graph, layer: Layer, output: str) -> bool:
 
 def _only_upsamples(analysis: Analysis, node: Node, units: int) -> bool:
     """A transposed convolution from class scores to class scores, as in a fully convolutional network."""
-    return node.op in kinds.TRANSPOSED_CONVOLUTIONS and analysis.seen.shapes[node.input[1]][-2:] == (units, units)
+    return node.op in kinds.TRANSPOSED_CONVOLUTIONS and analysis.seen.shapes[node.input[1]][
+        -2:
+    ] == (units, units)
 
 
 def _positions_reached(layer: Layer, reaches: dict[str, Reach], trial: Evaluator) -> int:
@@ -112,7 +128,9 @@ def _positions_reached(layer: Layer, reaches: dict[str, Reach], trial: Evaluator
     reach = reaches.get(layer.tensors[0], {})
     count = 1
     for factor in layer.grid.positions:
-        count *= int(trial.value(reach[factor.source]).sum()) if factor.source in reach else factor.size
+        count *= (
+            int(trial.value(reach[factor.source]).sum()) if factor.source in reach else factor.size
+        )
     return count
 
 
@@ -134,9 +152,15 @@ def _without_gradient(analysis: Analysis, layers: list[Layer], logits: str) -> l
     tensors = [tensor for layer in layers for tensor in layer.tensors]
 
     def largest_gradients(*inputs: tf.Tensor) -> list[tf.Tensor]:
-        score, *found = graph.replay(dict(zip(graph.inputs, inputs, strict=True)), [logits, *tensors])
+        score, *found = graph.replay(
+            dict(zip(graph.inputs, inputs, strict=True)), [logits, *tensors]
+        )
         gradients = iter(tf.gradients(tf.sin(score), found, unconnected_gradients="zero"))
-        views = [layer.grid.view([next(gradients) for _ in layer.tensors], 1) for layer in layers if layer.grid]
+        views = [
+            layer.grid.view([next(gradients) for _ in layer.tensors], 1)
+            for layer in layers
+            if layer.grid
+        ]
         return [tf.reduce_max(tf.abs(view)) for view in views]
 
     probe = [tf.constant(array) for array in analysis.probe(1)]

@@ -13,7 +13,15 @@ from gradserve_server.compiler.graph.ops import Node, copy_op
 
 _ACTIVATIONS = {"LogSoftmax", "Sigmoid", "Softmax", "Tanh"}
 # These do to logits what they do to probabilities: pick, move, add up or scale them.
-_LINEAR = (kinds.PASSIVE - {"EuclideanNorm", "Prod"}) | {"Add", "AddN", "AddV2", "ConcatV2", "GatherV2", "Neg", "Sub"}
+_LINEAR = (kinds.PASSIVE - {"EuclideanNorm", "Prod"}) | {
+    "Add",
+    "AddN",
+    "AddV2",
+    "ConcatV2",
+    "GatherV2",
+    "Neg",
+    "Sub",
+}
 # With one operand from the model, these keep its order but may flatten it.
 _MONOTONIC = {"ClipByValue", "Exp", "Log", "Maximum", "Minimum", "Sqrt"}
 _AFFINE = _LINEAR | kinds.WEIGHTED | {"BiasAdd", "FusedBatchNormV3", "Mul", "RealDiv"}
@@ -70,7 +78,9 @@ def read_ending(graph: Graph, output: str) -> Ending:
 
 def on_logits(graph: Graph, node: Node, operands: list[tf.Tensor]) -> Sequence[tf.Tensor]:
     """Builds an op of a tail as it applies to logits."""
-    data = [place for place, tensor in enumerate(node.input) if producer(tensor) in graph.data_nodes]
+    data = [
+        place for place, tensor in enumerate(node.input) if producer(tensor) in graph.data_nodes
+    ]
     if node.op in _MONOTONIC and len(data) == 1:
         return [operands[data[0]]]
     if node.op == "Mul" and len(data) == 2:  # Probabilities multiply where their logarithms add.
@@ -89,7 +99,9 @@ def is_probability(analysis: Analysis, ending: Ending, output: str) -> bool:
     graph, seen = analysis.traced.graph, analysis.seen
 
     def run(level: tf.Tensor) -> tf.Tensor:
-        feeds = {tensor: tf.ones(seen.shapes[tensor], seen.dtypes[tensor]) for tensor in graph.inputs}
+        feeds = {
+            tensor: tf.ones(seen.shapes[tensor], seen.dtypes[tensor]) for tensor in graph.inputs
+        }
         for tensor in ending.logits:
             feeds[tensor] = tf.fill(seen.shapes[tensor], tf.cast(level, seen.dtypes[tensor]))
         return graph.replay(feeds, [output])[0]
@@ -114,7 +126,9 @@ def before_sorting(analysis: Analysis, output: str) -> str:
         operands = graph.data_inputs(node)
         if _sorts_classes(analysis, node):
             source = graph.nodes[producer(operands[0])]
-            return source.input[0] if source.op == "Neg" else operands[0]  # An ascending sort negates twice.
+            return (
+                source.input[0] if source.op == "Neg" else operands[0]
+            )  # An ascending sort negates twice.
         is_unweighted = node.op in kinds.PASSIVE | kinds.ELEMENTWISE | kinds.NORMALISERS
         if len(operands) != 1 or not is_unweighted:
             return output
@@ -124,10 +138,16 @@ def before_sorting(analysis: Analysis, output: str) -> str:
 def _sorts_classes(analysis: Analysis, node: Node) -> bool:
     graph = analysis.traced.graph
     layout = analysis.layouts.get(node.input[0]) if node.input else None
-    if layout is None or len(layout.axes) != 2 or any(factor.source or factor.lost for factor in layout.axes[1]):
+    if (
+        layout is None
+        or len(layout.axes) != 2
+        or any(factor.source or factor.lost for factor in layout.axes[1])
+    ):
         return False
     if node.op in ("GatherV2", "GatherNd"):
-        choosers = (graph.nodes[name] for name in graph.ancestors(node.input[1:2], stop=node.input[:1]))
+        choosers = (
+            graph.nodes[name] for name in graph.ancestors(node.input[1:2], stop=node.input[:1])
+        )
         return any(chooser.op in ("ArgMax", "TopKV2") for chooser in choosers)
     return node.op in ("Max", "TopKV2")
 
@@ -147,10 +167,14 @@ def _activation(graph: Graph, node: Node) -> tuple[str, str] | None:
         return node.op, node.input[0]
     # Keras writes some softmaxes out: exp(x - max(x)) / sum(exp(x - max(x))).
     if node.op == "RealDiv":
-        top, bottom = (graph.nodes[producer(_before_reshaping(graph, tensor))] for tensor in node.input)
+        top, bottom = (
+            graph.nodes[producer(_before_reshaping(graph, tensor))] for tensor in node.input
+        )
         if top.op == "Exp" and bottom.op == "Sum":
             shifted = graph.nodes[producer(top.input[0])]
-            subtracts_max = shifted.op == "Sub" and graph.nodes[producer(shifted.input[1])].op == "Max"
+            subtracts_max = (
+                shifted.op == "Sub" and graph.nodes[producer(shifted.input[1])].op == "Max"
+            )
             return "Softmax", shifted.input[0] if subtracts_max else top.input[0]
     return None
 

@@ -6,7 +6,15 @@ from dataclasses import dataclass, replace
 
 import tensorflow as tf
 
-from gradserve_server.compiler.analysis.layouts import BATCH, Axis, Factor, Layout, Source, as_positions, size_of
+from gradserve_server.compiler.analysis.layouts import (
+    BATCH,
+    Axis,
+    Factor,
+    Layout,
+    Source,
+    as_positions,
+    size_of,
+)
 from gradserve_server.compiler.graph.ops import shape_of
 
 
@@ -31,12 +39,19 @@ class Grid:
 
     @property
     def shape(self) -> tuple[int | None, ...]:
-        return (*(None if self._is_open(factor) else factor.size for factor in self.positions), self.channels)
+        return (
+            *(None if self._is_open(factor) else factor.size for factor in self.positions),
+            self.channels,
+        )
 
     def view(self, tensors: Sequence[tf.Tensor], batch: tf.Tensor | int) -> tf.Tensor:
         """Returns (batch, *positions, channel). Several tensors are the frames of one."""
         tensor = tf.cast(tensors[0] if len(tensors) == 1 else tf.stack(tensors), tf.float32)
-        tensor = tf.ensure_shape(tensor, [None] * len(self.axes)) if tensor.shape.rank is None else tensor
+        tensor = (
+            tf.ensure_shape(tensor, [None] * len(self.axes))
+            if tensor.shape.rank is None
+            else tensor
+        )
         for place, (leading, trailing) in self.tokens.items():
             tensor = tensor[(slice(None),) * place + (slice(leading, -trailing or None),)]
         sizes = []
@@ -57,7 +72,9 @@ class Grid:
         return factor.source in self.open_sources if factor.source else bool(self.open_sources)
 
 
-def grid_of(layouts: Sequence[Layout], positions: Collection[Source], open_sources: frozenset[Source]) -> Grid | None:
+def grid_of(
+    layouts: Sequence[Layout], positions: Collection[Source], open_sources: frozenset[Source]
+) -> Grid | None:
     """None unless the tensor, or the frames, make a feature map with more than one position.
 
     `positions` are the sources that are not channels.
@@ -65,23 +82,32 @@ def grid_of(layouts: Sequence[Layout], positions: Collection[Source], open_sourc
     axes = list(layouts[0].axes)
     if len(layouts) > 1:
         frames = [layout.frame for layout in layouts if layout.frame]
-        if len(frames) != len(layouts) or [at for _, at in frames] != list(range(frames[0][0].size)):
+        if len(frames) != len(layouts) or [at for _, at in frames] != list(
+            range(frames[0][0].size)
+        ):
             return None
         axes.insert(0, (frames[0][0],))
     grid = _aligned(axes, positions, open_sources) or _unaligned(axes, open_sources)
     if grid is None or math.prod(factor.size for factor in grid.positions) <= 1:
         return None
     inputs = {place for place, _ in grid.sources}
-    covered = {axis for place, axis in (*grid.sources, *layouts[0].filtered_along) if place in inputs}
+    covered = {
+        axis for place, axis in (*grid.sources, *layouts[0].filtered_along) if place in inputs
+    }
     return replace(grid, covered_axes=tuple(sorted(covered)))
 
 
-def _aligned(axes: list[Axis], positions: Collection[Source], open_sources: frozenset[Source]) -> Grid | None:
+def _aligned(
+    axes: list[Axis], positions: Collection[Source], open_sources: frozenset[Source]
+) -> Grid | None:
     tokens = {}
     for place, axis in enumerate(axes):
         if len(axis) == 1 and axis[0].patches and axis[0].patches[0].source in positions:
             (factor,) = axis
-            tokens[place] = (factor.leading_tokens, factor.size - factor.leading_tokens - size_of(factor.patches))
+            tokens[place] = (
+                factor.leading_tokens,
+                factor.size - factor.leading_tokens - size_of(factor.patches),
+            )
             axes = [*axes[:place], factor.patches, *axes[place + 1 :]]
 
     def known(factor: Factor) -> bool:
@@ -108,7 +134,9 @@ def _aligned(axes: list[Axis], positions: Collection[Source], open_sources: froz
             return None
     sources = [factor.source for axis in kept for factor in axis if factor.source]
     inputs = {source[0] for source in sources if source != BATCH}
-    unknown_sizes = sum(factor.source in open_sources for axis in kept if len(axis) > 1 for factor in axis)
+    unknown_sizes = sum(
+        factor.source in open_sources for axis in kept if len(axis) > 1 for factor in axis
+    )
     in_blocks = any(factor.within or factor.dilation > 1 for axis in kept for factor in axis)
     if in_blocks or len(set(sources)) < len(sources) or len(inputs) != 1 or unknown_sizes > 1:
         return None
@@ -123,7 +151,9 @@ def _unaligned(axes: list[Axis], open_sources: frozenset[Source]) -> Grid | None
     return _sorted([axes[0], *((Factor(size_of(axis)),) for axis in axes[1:])], {}, open_sources)
 
 
-def _sorted(axes: list[Axis], tokens: dict[int, tuple[int, int]], open_sources: frozenset[Source]) -> Grid:
+def _sorted(
+    axes: list[Axis], tokens: dict[int, tuple[int, int]], open_sources: frozenset[Source]
+) -> Grid:
     sources = [factor.source for axis in axes for factor in axis]
     # A batch of one, or a single channel, may have no axis of its own: it is given one of size 1.
     missing = [Factor(1, source) for source in (BATCH, None) if source not in sources]

@@ -41,7 +41,9 @@ class Layers:
         def grid(*tensors: str) -> Grid | None:
             own = [layouts[tensor] for tensor in tensors]
             stacked = {source for source in frames if source and not own[0].is_input}
-            return grid_of(own, (own[0].filtered_along or self.positions) | stacked, self.open_sources)
+            return grid_of(
+                own, (own[0].filtered_along or self.positions) | stacked, self.open_sources
+            )
 
         layers = []
         for path, calls in _calls_by_path(traced, seen).items():
@@ -49,12 +51,19 @@ class Layers:
             if len(calls) == 1 or grid(*tensors):
                 layers.append(Layer("", path, tensors, grid(*tensors), calls[0][1]))
             else:
-                layers += [Layer(f":{at}", path, (one,), grid(one), own) for at, (one, own) in enumerate(calls)]
+                layers += [
+                    Layer(f":{at}", path, (one,), grid(one), own)
+                    for at, (one, own) in enumerate(calls)
+                ]
 
         uses = Counter(path[-1] for path in {layer.path for layer in layers})
         order = {name: place for place, name in enumerate(traced.graph.nodes)}
         self.all = [
-            replace(layer, name=("/".join(layer.path) if uses[layer.path[-1]] > 1 else layer.path[-1]) + layer.name)
+            replace(
+                layer,
+                name=("/".join(layer.path) if uses[layer.path[-1]] > 1 else layer.path[-1])
+                + layer.name,
+            )
             for layer in sorted(layers, key=lambda layer: order[producer(layer.tensors[-1])])
         ]
         self._by_name = {layer.name: layer for layer in self.all}
@@ -71,15 +80,23 @@ class Layers:
         return layer
 
     def _search(self, model: str, name: str) -> Layer:
-        matches = [layer for layer in self.all if any(full.endswith(f"/{name}") for full in self._full_names(layer))]
+        matches = [
+            layer
+            for layer in self.all
+            if any(full.endswith(f"/{name}") for full in self._full_names(layer))
+        ]
         if len(matches) > 1:
-            listed = ", ".join(repr(layer.name) for layer in matches[:12]) + (", ..." if len(matches) > 12 else "")
+            listed = ", ".join(repr(layer.name) for layer in matches[:12]) + (
+                ", ..." if len(matches) > 12 else ""
+            )
             raise InvalidArgument(
                 f"Layer {quote(name)} occurs {len(matches)} times in model {model!r}. Say which: {listed}."
             )
         if not matches:
             closest = suggest(name, (layer.name for layer in self.all if layer.grid))
-            raise InvalidArgument(f"Model {model!r} has no layer {quote(name)}. {closest} GetModel lists them all.")
+            raise InvalidArgument(
+                f"Model {model!r} has no layer {quote(name)}. {closest} GetModel lists them all."
+            )
         return matches[0]
 
     def _full_names(self, layer: Layer) -> tuple[str, str]:
@@ -91,11 +108,19 @@ def _own_call(node: str) -> Call:
     return Call(node, node.rpartition("/")[2])
 
 
-def _calls_by_path(traced: Traced, seen: Observation) -> dict[tuple[str, ...], list[tuple[str, bool]]]:
+def _calls_by_path(
+    traced: Traced, seen: Observation
+) -> dict[tuple[str, ...], list[tuple[str, bool]]]:
     """Each call's output, and whether it computes features. An op outside any plain layer is a layer itself."""
     graph = traced.graph
-    nodes = [name for name in graph.nodes if name in graph.data_nodes and f"{name}:0" in seen.dtypes]
-    nodes = [name for name in nodes if seen.dtypes[f"{name}:0"].is_floating and f"{name}:0" not in graph.inputs]
+    nodes = [
+        name for name in graph.nodes if name in graph.data_nodes and f"{name}:0" in seen.dtypes
+    ]
+    nodes = [
+        name
+        for name in nodes
+        if seen.dtypes[f"{name}:0"].is_floating and f"{name}:0" not in graph.inputs
+    ]
     containers = {call for name in nodes for call in traced.calls[name][:-1]}
     outputs: dict[tuple[Call, ...], str] = {}
     computing = set()

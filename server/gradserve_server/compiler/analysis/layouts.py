@@ -92,11 +92,15 @@ def unfollowed(axis: Axis, size: int) -> Axis:
 def as_positions(axis: Axis) -> Factor | None:
     """The axis as one run of cells along an input, if it is one."""
     first, *rest = axis or (Factor(1),)
-    if len(first.patches) == 1 and not rest:  # Constants that are then filtered were padding, and not tokens.
+    if (
+        len(first.patches) == 1 and not rest
+    ):  # Constants that are then filtered were padding, and not tokens.
         inner = as_positions(first.patches)
         after = first.size - first.leading_tokens - size_of(first.patches)
         return inner and inner.moved(first.size, moves.pad, first.leading_tokens, after)
-    if first.cells is None or any(factor.source or factor.lost or factor.patches for factor in rest):
+    if first.cells is None or any(
+        factor.source or factor.lost or factor.patches for factor in rest
+    ):
         return None
     if rest:  # Upsampling: each cell is followed by its copies.
         return first.moved(size_of(axis), moves.repeat, size_of(tuple(rest)))

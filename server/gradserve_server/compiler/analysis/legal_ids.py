@@ -74,7 +74,9 @@ class LegalIds:
 class _Trial:
     """Computes one lookup's ids from samples that are shaped like `samples`."""
 
-    def __init__(self, traced: Traced, lookups: Sequence[Lookup], lookup: Lookup, samples: list[Array]) -> None:
+    def __init__(
+        self, traced: Traced, lookups: Sequence[Lookup], lookup: Lookup, samples: list[Array]
+    ) -> None:
         graph = traced.graph
 
         def ids(*inputs: tf.Tensor) -> tf.Tensor:

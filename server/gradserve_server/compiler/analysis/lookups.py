@@ -15,7 +15,16 @@ from gradserve_server.compiler.graph.ops import Node, copy_op
 from gradserve_server.compiler.graph.tracing import Traced
 
 _GATHERS = {"GatherV2", "ResourceGather"}
-_SLICING_OPS = {"ConcatV2", "Pack", "ReverseV2", "Slice", "Split", "SplitV", "StridedSlice", "Unpack"}
+_SLICING_OPS = {
+    "ConcatV2",
+    "Pack",
+    "ReverseV2",
+    "Slice",
+    "Split",
+    "SplitV",
+    "StridedSlice",
+    "Unpack",
+}
 # These return positions in a tensor, which no input can push out of range.
 _POSITION_OPS = ("ArgMax", "ArgMin", "NonMaxSuppression", "TopK", "Unique", "Where")
 _LEARNED_OPS = ("Conv", "Einsum", "MatMul", "While")
@@ -71,7 +80,11 @@ def find_lookups(traced: Traced) -> list[Lookup]:
                 layer=layer_of(traced, node.name),
                 ids=ids,
                 rows=rows,
-                inputs=tuple(place for place, tensor in enumerate(graph.inputs) if producer(tensor) in upstream),
+                inputs=tuple(
+                    place
+                    for place, tensor in enumerate(graph.inputs)
+                    if producer(tensor) in upstream
+                ),
                 is_computed=not all(_keeps_values(graph.nodes[name]) for name in upstream),
                 is_learned=is_learned,
             )
@@ -107,10 +120,15 @@ def replay_guarded(
     A stray id is the first in the whole batch that is out of range. 0 is always in range, so it stands for none.
     """
     feeds = dict(zip(graph.inputs, inputs, strict=True))
-    found = graph.replay(feeds, [*fetches, *(lookup.ids for lookup in lookups)], replacing_stray_ids(lookups))
+    found = graph.replay(
+        feeds, [*fetches, *(lookup.ids for lookup in lookups)], replacing_stray_ids(lookups)
+    )
     if not lookups:
         return found
-    strays = [_first_stray(lookup, ids) for lookup, ids in zip(lookups, found[len(fetches) :], strict=True)]
+    strays = [
+        _first_stray(lookup, ids)
+        for lookup, ids in zip(lookups, found[len(fetches) :], strict=True)
+    ]
     return [*found[: len(fetches)], tf.stack(strays)]
 
 
@@ -147,7 +165,9 @@ def _wraps_negatives(graph: Graph, node: Node) -> bool:
     if node.op != "SelectV2":
         return False
     test, shifted = (graph.nodes[producer(tensor)] for tensor in node.input[:2])
-    return (test.op, shifted.op) == ("Less", "AddV2") and test.input[0] == shifted.input[0] == node.input[2]
+    return (test.op, shifted.op) == ("Less", "AddV2") and test.input[0] == shifted.input[
+        0
+    ] == node.input[2]
 
 
 def _count_rows(traced: Traced, gather: Node) -> int | None:
@@ -159,7 +179,9 @@ def _count_rows(traced: Traced, gather: Node) -> int | None:
     sizes = []
 
     def read_size(*inputs: tf.Tensor) -> None:
-        table, axis = graph.replay(dict(zip(graph.inputs, inputs, strict=True)), [gather.input[0], gather.input[2]])
+        table, axis = graph.replay(
+            dict(zip(graph.inputs, inputs, strict=True)), [gather.input[0], gather.input[2]]
+        )
         axis = tf.get_static_value(axis)
         if axis is not None and table.shape.rank:
             sizes.append(table.shape[int(axis)])

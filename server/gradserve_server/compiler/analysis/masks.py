@@ -42,7 +42,9 @@ def find_masks(analysis: Analysis, layer: Layer, side_inputs: Sequence[str]) -> 
     return masks
 
 
-def unmasked(mask: Mask, value: tf.Tensor, has_gradient: tf.Tensor, batch: tf.Tensor | int) -> tf.Tensor:
+def unmasked(
+    mask: Mask, value: tf.Tensor, has_gradient: tf.Tensor, batch: tf.Tensor | int
+) -> tf.Tensor:
     """1 at the positions that a mask lets through. That and `has_gradient` are (batch, position).
 
     A head may read a mask either way round, or only for part of its work. So the positions of one value count as
@@ -53,7 +55,9 @@ def unmasked(mask: Mask, value: tf.Tensor, has_gradient: tf.Tensor, batch: tf.Te
         return is_set
     set_counts = tf.reduce_max(has_gradient * is_set, axis=1, keepdims=True)
     unset_counts = tf.reduce_max(has_gradient * (1 - is_set), axis=1, keepdims=True)
-    return is_set * tf.maximum(set_counts, 1 - unset_counts) + (1 - is_set) * tf.maximum(unset_counts, 1 - set_counts)
+    return is_set * tf.maximum(set_counts, 1 - unset_counts) + (1 - is_set) * tf.maximum(
+        unset_counts, 1 - set_counts
+    )
 
 
 def _leading_to(analysis: Analysis, tensors: Iterable[str], through: Collection[str]) -> list[str]:
@@ -83,7 +87,11 @@ def _skipping_steps(analysis: Analysis, layer: Layer) -> Iterator[str]:
                     masks.append(steps.input[0])
     if not masks:
         return
-    stop = {tensor for tensor in graph.consumers if producer(tensor) in masked_loops or tensor not in analysis.layouts}
+    stop = {
+        tensor
+        for tensor in graph.consumers
+        if producer(tensor) in masked_loops or tensor not in analysis.layouts
+    }
     if graph.ancestors(layer.tensors, stop).isdisjoint(map(producer, graph.inputs)):
         yield from _leading_to(analysis, masks, (kinds.RESHAPES - {"Cast"}) | {"ReverseV2"})
 
@@ -91,14 +99,23 @@ def _skipping_steps(analysis: Analysis, layer: Layer) -> Iterator[str]:
 def _grid_like(analysis: Analysis, tensor: str, layer: Layer) -> Grid | None:
     """The tensor's grid, if it has one channel and the layer's own cells."""
     layout = analysis.layouts[tensor]
-    grid = grid_of([layout], set().union(*map(sources_of, layout.axes)), analysis.layers.open_sources)
-    if not (grid and grid.sources and layer.grid and layer.grid.sources) or grid.shape != (*layer.grid.shape[:-1], 1):
+    grid = grid_of(
+        [layout], set().union(*map(sources_of, layout.axes)), analysis.layers.open_sources
+    )
+    if not (grid and grid.sources and layer.grid and layer.grid.sources) or grid.shape != (
+        *layer.grid.shape[:-1],
+        1,
+    ):
         return None
     # Another input may be a mask and nothing else. If it has features of its own, its mask is for those.
-    if grid.sources != layer.grid.sources and not analysis.layers.positions.isdisjoint(grid.sources):
+    if grid.sources != layer.grid.sources and not analysis.layers.positions.isdisjoint(
+        grid.sources
+    ):
         return None
     for own, layers in zip(grid.positions, layer.grid.positions, strict=True):
-        mask_cells, layer_cells = (analysis.walk.trial.value(factor.cells) for factor in (own, layers))
+        mask_cells, layer_cells = (
+            analysis.walk.trial.value(factor.cells) for factor in (own, layers)
+        )
         if (mask_cells.length, mask_cells.spacing) != (layer_cells.length, layer_cells.spacing):
             return None
     return grid

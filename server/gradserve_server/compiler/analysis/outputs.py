@@ -8,7 +8,12 @@ from pathlib import Path
 from gradserve import InvalidArgument
 from gradserve_server.compiler.analysis import endings
 from gradserve_server.compiler.analysis.analyse import Analysis
-from gradserve_server.compiler.analysis.defaults import before_scores, default_layer, layers_reaching, parallel_branch
+from gradserve_server.compiler.analysis.defaults import (
+    before_scores,
+    default_layer,
+    layers_reaching,
+    parallel_branch,
+)
 from gradserve_server.compiler.analysis.endings import Ending
 from gradserve_server.compiler.analysis.layers import Layer
 from gradserve_server.compiler.analysis.layouts import Axis, as_positions, size_of, sources_of
@@ -60,7 +65,9 @@ class Output:
         classes = self.scoring.classes
         if not isinstance(target, str):
             if not 0 <= target < classes:
-                raise InvalidArgument(f"Model {model!r} has the targets 0 to {classes - 1}, but got {target}.")
+                raise InvalidArgument(
+                    f"Model {model!r} has the targets 0 to {classes - 1}, but got {target}."
+                )
             return int(target)
         if not self.labels:
             raise InvalidArgument(
@@ -71,8 +78,12 @@ class Output:
             return self.labels.index(target)
         if count:
             indices = [index for index, label in enumerate(self.labels) if label == target][:12]
-            raise InvalidArgument(f"Model {model!r} gives the label {quote(target)} to {indices}. Send the index.")
-        raise InvalidArgument(f"Model {model!r} has no label {quote(target)}. {suggest(target, self.labels)}")
+            raise InvalidArgument(
+                f"Model {model!r} gives the label {quote(target)} to {indices}. Send the index."
+            )
+        raise InvalidArgument(
+            f"Model {model!r} has no label {quote(target)}. {suggest(target, self.labels)}"
+        )
 
     def check_layer(self, model: str, layer: Layer) -> Layer:
         if layer not in self.layers:
@@ -83,7 +94,9 @@ class Output:
         return layer
 
 
-def read_output(model: str, analysis: Analysis, name: str, settings: OutputSettings, folder: Path) -> Output | None:
+def read_output(
+    model: str, analysis: Analysis, name: str, settings: OutputSettings, folder: Path
+) -> Output | None:
     """None if no feature map can explain it."""
     graph = analysis.traced.graph
     tensor = graph.outputs[analysis.traced.output_names.index(name)]
@@ -106,37 +119,55 @@ def read_output(model: str, analysis: Analysis, name: str, settings: OutputSetti
         return None
 
     labels = _read_labels(settings.labels, folder)
-    activation = ending.activation if ending.is_direct or endings.is_probability(analysis, ending, tensor) else None
+    activation = (
+        ending.activation
+        if ending.is_direct or endings.is_probability(analysis, ending, tensor)
+        else None
+    )
     possible = _possible_tasks(analysis, tensor, ending, activation, len(labels))
     if settings.task and settings.task not in possible:
         where = " at each position" if dense else ""
         advice = suggest(settings.task, possible)
         raise LoadError(f"An output of {units} units{where} cannot be {settings.task!r}. {advice}")
     ranks_by_output = bool(ending.logits) and not ending.is_direct
-    scoring = Scoring(settings.task or possible[0], units, activation, settings.threshold, dense, ranks_by_output)
+    scoring = Scoring(
+        settings.task or possible[0], units, activation, settings.threshold, dense, ranks_by_output
+    )
     if settings.threshold != 0.5 and not (scoring.two_sided or activation == "Sigmoid"):
         raise LoadError(f"`threshold` is set, but output {name!r} is neither a sigmoid nor binary.")
     if labels and len(labels) != scoring.classes:
-        hint = " A single unit is two classes: name the negative one first." if scoring.two_sided else ""
-        raise LoadError(f"Output {name!r} has {scoring.classes} classes but got {len(labels)} labels.{hint}")
+        hint = (
+            " A single unit is two classes: name the negative one first."
+            if scoring.two_sided
+            else ""
+        )
+        raise LoadError(
+            f"Output {name!r} has {scoring.classes} classes but got {len(labels)} labels.{hint}"
+        )
 
     is_open = dense and bool(analysis.layers.open_sources)
     output = Output(
         name=name,
         tensor=tensor,
-        shape=tuple(None if is_open and axis != class_axis else size for axis, size in enumerate(shape)),
+        shape=tuple(
+            None if is_open and axis != class_axis else size for axis, size in enumerate(shape)
+        ),
         class_axis=class_axis,
         ending=ending,
         scoring=scoring,
         labels=labels,
         layers=set(layers),
         reaches=reaches,
-        score_kind=_score_kind(scoring, is_linear=not ending.logits and endings.is_affine(graph, tensor)),
+        score_kind=_score_kind(
+            scoring, is_linear=not ending.logits and endings.is_affine(graph, tensor)
+        ),
         default_layer=default,
         default_target=FOREGROUND if scoring.task == "segmentation" else TOP_CLASS,
     )
     if settings.layer:
-        output.default_layer = output.check_layer(model, analysis.layers.find(model, settings.layer))
+        output.default_layer = output.check_layer(
+            model, analysis.layers.find(model, settings.layer)
+        )
     elif beside := parallel_branch(analysis, candidates, default):
         message = "Model %r has parallel branches: by default its maps show %r and not %r. Choose with `layer`."
         log.warning(message, model, default.name, beside.name)
@@ -149,8 +180,13 @@ def _class_axis(analysis: Analysis, tensor: str) -> tuple[int, int]:
     """Returns the axis and its size. An output of positions alone has one class, on no axis."""
     shape = analysis.seen.shapes[tensor][1:]
     axes = analysis.layouts[tensor].axes[1:]
-    positional = [_holds_positions(analysis, axis, is_last=place == len(axes) - 1) for place, axis in enumerate(axes)]
-    if not any(positional) and sum(size > 1 for size in shape) > 1:  # Behind a bottleneck: channels last.
+    positional = [
+        _holds_positions(analysis, axis, is_last=place == len(axes) - 1)
+        for place, axis in enumerate(axes)
+    ]
+    if (
+        not any(positional) and sum(size > 1 for size in shape) > 1
+    ):  # Behind a bottleneck: channels last.
         return len(shape) - 1, shape[-1]
     others = [place for place in range(len(shape)) if not positional[place]]
     if not others:
@@ -165,10 +201,14 @@ def _holds_positions(analysis: Analysis, axis: Axis, *, is_last: bool) -> bool:
         return True
     if is_last or size_of(axis) == 1:
         return False
-    return axis[0].lost or (axis[0].source in analysis.layers.positions and as_positions(axis) is not None)
+    return axis[0].lost or (
+        axis[0].source in analysis.layers.positions and as_positions(axis) is not None
+    )
 
 
-def _possible_tasks(analysis: Analysis, tensor: str, ending: Ending, activation: str | None, labels: int) -> list[Task]:
+def _possible_tasks(
+    analysis: Analysis, tensor: str, ending: Ending, activation: str | None, labels: int
+) -> list[Task]:
     """The tasks that an output could have, the likeliest first. `labels` is their number."""
     shape = analysis.seen.shapes[tensor][1:]
     _, units = _class_axis(analysis, tensor)
@@ -183,8 +223,14 @@ def _possible_tasks(analysis: Analysis, tensor: str, ending: Ending, activation:
             return ["segmentation", "regression"]
         return ["regression", "segmentation"]
     if units == 1:
-        is_probability = activation == "Sigmoid" or (activation == "Softmax" and not ending.is_direct)
-        return ["binary", "regression"] if is_probability or names_two_classes else ["regression", "binary"]
+        is_probability = activation == "Sigmoid" or (
+            activation == "Softmax" and not ending.is_direct
+        )
+        return (
+            ["binary", "regression"]
+            if is_probability or names_two_classes
+            else ["regression", "binary"]
+        )
     if activation == "Sigmoid":
         return ["multilabel", "classification", "regression"]
     if shape == (units, 1) and not activation:  # One value for each step of a forecast.

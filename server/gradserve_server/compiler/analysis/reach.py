@@ -31,7 +31,9 @@ def trace_reach(walk: Walk, score: str) -> dict[str, Reach]:
             if f"{name}:{index}" not in reaches:
                 continue
             op = Op(node, index, walk)
-            wanted = reaches[f"{name}:{index}"] = _without_whole_axes(walk, reaches[f"{name}:{index}"])
+            wanted = reaches[f"{name}:{index}"] = _without_whole_axes(
+                walk, reaches[f"{name}:{index}"]
+            )
             for tensor in walk.graph.data_inputs(node):
                 found = dict(_read_by(op, walk.layouts[tensor], wanted))
                 reaches[tensor] = _either(reaches[tensor], found) if tensor in reaches else found
@@ -41,11 +43,16 @@ def trace_reach(walk: Walk, score: str) -> dict[str, Reach]:
 def _without_whole_axes(walk: Walk, reach: Reach) -> Reach:
     if walk.seen.has_open_sizes:  # At another size, some cells may be left out.
         return reach
-    return {source: wanted for source, wanted in reach.items() if not walk.trial.value(wanted).all()}
+    return {
+        source: wanted for source, wanted in reach.items() if not walk.trial.value(wanted).all()
+    }
 
 
 def _either(first: Reach, second: Reach) -> Reach:
-    return {source: Formula(_union, (first[source], second[source])) for source in first.keys() & second.keys()}
+    return {
+        source: Formula(_union, (first[source], second[source]))
+        for source in first.keys() & second.keys()
+    }
 
 
 def _union(first: Array, second: Array) -> Array:
@@ -64,7 +71,10 @@ def _read_by(op: Op, operand: Layout, wanted: Reach) -> Iterator[tuple[Source, F
             continue
         read = None
         if source in picked:
-            read = Formula(moves.cells_read, (Formula(moves.pick, (run.length, picked[source])), run.length, None))
+            read = Formula(
+                moves.cells_read,
+                (Formula(moves.pick, (run.length, picked[source])), run.length, None),
+            )
         elif source in results and op.node.op in _JOINS:
             read = wanted.get(source) if results[source].size == run.size else None
         elif source in results:
@@ -77,7 +87,11 @@ def _runs(layout: Layout) -> dict[Source, Factor]:
     """The factor along each source, for the sources that have only one."""
     factors = [factor for axis in layout.axes for factor in axis]
     sources = [factor.source for factor in factors]
-    return {run.source: run for run in factors if run.source and run.cells and sources.count(run.source) == 1}
+    return {
+        run.source: run
+        for run in factors
+        if run.source and run.cells and sources.count(run.source) == 1
+    }
 
 
 def _picked(op: Op) -> Iterator[tuple[Source, object]]:
@@ -95,7 +109,9 @@ def _picked(op: Op) -> Iterator[tuple[Source, object]]:
             yield axis[0].source, entry
 
 
-def _back_through_moves(walk: Walk, result: Factor, operand: Factor, wanted: Formula | None) -> Formula | None:
+def _back_through_moves(
+    walk: Walk, result: Factor, operand: Factor, wanted: Formula | None
+) -> Formula | None:
     """Undoes the moves that made one factor of another. None stands for all cells."""
     current = result.cells
     while current is not operand.cells:

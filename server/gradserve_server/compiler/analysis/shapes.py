@@ -43,7 +43,9 @@ class Observation:
     """The arguments that say which axes an op works on, and how far it moves them."""
 
 
-def observe(traced: Traced, declared: Sequence[tuple[int, ...]] | None, build: Builder) -> Observation:
+def observe(
+    traced: Traced, declared: Sequence[tuple[int, ...]] | None, build: Builder
+) -> Observation:
     """Uses a batch of two where the model allows, so that the batch axis can be followed."""
     specs = list(traced.inputs.values())
     has_open_sizes = any(None in spec.shape[1:].as_list() for spec in specs)
@@ -51,7 +53,8 @@ def observe(traced: Traced, declared: Sequence[tuple[int, ...]] | None, build: B
     for shapes in [declared] if declared else _plausible_shapes(specs):
         for batch in (1,) if specs[0].shape[0] == 1 else (2, 1):
             inputs = [
-                np.ones((batch, *shape), spec.dtype.as_numpy_dtype) for spec, shape in zip(specs, shapes, strict=True)
+                np.ones((batch, *shape), spec.dtype.as_numpy_dtype)
+                for spec, shape in zip(specs, shapes, strict=True)
             ]
             try:
                 seen = _observe(traced.graph, inputs, has_open_sizes, build)
@@ -61,7 +64,9 @@ def observe(traced: Traced, declared: Sequence[tuple[int, ...]] | None, build: B
             if all(seen.shapes[output][:1] == (batch,) for output in traced.graph.outputs):
                 return seen
     if traced.fixed_batch > 1:
-        raise LoadError(f"It runs only on batches of exactly {traced.fixed_batch}. Save it with an open batch size.")
+        raise LoadError(
+            f"It runs only on batches of exactly {traced.fixed_batch}. Save it with an open batch size."
+        )
     if failure is None:
         raise LoadError("One of its outputs has no batch axis.")
     raise LoadError(
@@ -73,27 +78,47 @@ def _plausible_shapes(specs: list[tf.TensorSpec]) -> list[tuple[tuple[int, ...],
     def fill(shape: Sequence[int | None], guess: int, stretch: int) -> tuple[int, ...]:
         last = max((axis for axis, size in enumerate(shape) if not size), default=None)
         wide = stretch if list(shape).count(None) > 1 else 1
-        return tuple(size or guess * (wide if axis == last else 1) for axis, size in enumerate(shape))
+        return tuple(
+            size or guess * (wide if axis == last else 1) for axis, size in enumerate(shape)
+        )
 
     # Oblong first, since a model that crops or pads to a square shows it only then.
-    filled = [tuple(fill(spec.shape[1:], guess, wide) for spec in specs) for wide in (2, 1) for guess in _OPEN_SIZES]
+    filled = [
+        tuple(fill(spec.shape[1:], guess, wide) for spec in specs)
+        for wide in (2, 1)
+        for guess in _OPEN_SIZES
+    ]
     small = [shapes for shapes in filled if max(map(np.prod, shapes)) <= _MAX_ELEMENTS]
     return list(dict.fromkeys(small or filled[-1:]))
 
 
-def _observe(graph: Graph, inputs: list[Array], has_open_sizes: bool, build: Builder) -> Observation:
+def _observe(
+    graph: Graph, inputs: list[Array], has_open_sizes: bool, build: Builder
+) -> Observation:
     dependent = graph.descendants(graph.inputs)
-    tensors = [*graph.inputs, *graph.outputs, *(name for name in graph.consumers if producer(name) in dependent)]
+    tensors = [
+        *graph.inputs,
+        *graph.outputs,
+        *(name for name in graph.consumers if producer(name) in dependent),
+    ]
     arguments: list[str] = []
     for name, node in graph.nodes.items():
         if name in graph.data_nodes:
             arguments += node.input[_ARGUMENTS.get(node.op, slice(0))]
-            if node.op == "ConcatV2" or "Conv" in node.op:  # For the shapes of class tokens and of kernels.
+            if (
+                node.op == "ConcatV2" or "Conv" in node.op
+            ):  # For the shapes of class tokens and of kernels.
                 tensors += node.input
-    seen = Observation(len(inputs[0]), tuple(array.shape[1:] for array in inputs), has_open_sizes, {}, {}, {})
+    seen = Observation(
+        len(inputs[0]), tuple(array.shape[1:] for array in inputs), has_open_sizes, {}, {}, {}
+    )
 
-    def not_known_statically(*feeds: tf.Tensor) -> tuple[dict[str, tf.Tensor], dict[str, tf.Tensor]]:
-        found = graph.replay(dict(zip(graph.inputs, feeds, strict=True)), [*tensors, *arguments], build)
+    def not_known_statically(
+        *feeds: tf.Tensor,
+    ) -> tuple[dict[str, tf.Tensor], dict[str, tf.Tensor]]:
+        found = graph.replay(
+            dict(zip(graph.inputs, feeds, strict=True)), [*tensors, *arguments], build
+        )
         shapes, values = {}, {}
         for name, tensor in zip(tensors, found, strict=False):
             seen.dtypes[name] = tensor.dtype

@@ -17,7 +17,10 @@ _KNOWN_CLASSES = {
 
 
 def is_detector(model_class: type) -> bool:
-    return any((base.__module__.partition(".")[0], base.__name__) in _KNOWN_CLASSES for base in model_class.__mro__)
+    return any(
+        (base.__module__.partition(".")[0], base.__name__) in _KNOWN_CLASSES
+        for base in model_class.__mro__
+    )
 
 
 def classes_in(model: Any) -> list[type]:

@@ -33,10 +33,15 @@ def is_remote(source: str) -> bool:
         return False
     import keras_hub
 
-    return source in keras_hub.models.ImageClassifier.presets or source in keras_hub.models.ObjectDetector.presets
+    return (
+        source in keras_hub.models.ImageClassifier.presets
+        or source in keras_hub.models.ObjectDetector.presets
+    )
 
 
-def load(preset: str, settings: ModelSettings) -> tuple[Any, tuple[str, ...] | None, Preprocessing | None]:
+def load(
+    preset: str, settings: ModelSettings
+) -> tuple[Any, tuple[str, ...] | None, Preprocessing | None]:
     """Returns a preset's model, its labels and its preprocessing."""
     config, task = _read_json(preset, "config.json"), _read_json(preset, "task.json")
     if not config:
@@ -90,7 +95,9 @@ def _refuse_missing_classifier(config: dict[str, Any], task: dict[str, Any]) -> 
     if "class_name" in config:  # keras-hub's own
         has_classifier = bool(task)
     elif "model_type" in config:  # transformers
-        has_classifier = any("ForImageClassification" in name for name in config.get("architectures") or ())
+        has_classifier = any(
+            "ForImageClassification" in name for name in config.get("architectures") or ()
+        )
     else:  # timm
         has_classifier = config.get("num_classes") != 0
     if not has_classifier:
@@ -109,7 +116,10 @@ def imagenet_labels() -> tuple[str, ...]:
     import keras_hub
 
     in_order = -np.arange(IMAGENET_CLASSES)[None]
-    return tuple(name for name, _ in keras_hub.utils.decode_imagenet_predictions(in_order, IMAGENET_CLASSES)[0])
+    return tuple(
+        name
+        for name, _ in keras_hub.utils.decode_imagenet_predictions(in_order, IMAGENET_CLASSES)[0]
+    )
 
 
 def carried_preprocessing(model: Any) -> Preprocessing | None:
@@ -123,10 +133,15 @@ def carried_preprocessing(model: Any) -> Preprocessing | None:
     )
     if converter.pad_to_aspect_ratio and detectors.is_detector(type(model)):
         # The published detectors all pad. They are served only on request, and then without that step.
-        log.warning("The preprocessor of %s pads images. They will be scaled, but not padded.", type(model).__name__)
+        log.warning(
+            "The preprocessor of %s pads images. They will be scaled, but not padded.",
+            type(model).__name__,
+        )
         return scaling
     if converter.pad_to_aspect_ratio:
-        raise LoadError("Its preprocessor pads images, which is not supported. Crop or stretch them instead.")
+        raise LoadError(
+            "Its preprocessor pads images, which is not supported. Crop or stretch them instead."
+        )
     has_size = converter.image_size is not None or None not in model.inputs[0].shape[1:]
     return Preprocessing(
         size=converter.image_size,
@@ -221,4 +236,6 @@ def _find_file(preset: str, name: str) -> Path | None:
     except FileNotFoundError:
         return None
     except Exception as error:  # Each hub's client has errors of its own.
-        raise LoadError(f"It could not be downloaded. {_DOWNLOAD_ADVICE} ({cause(error)})") from error
+        raise LoadError(
+            f"It could not be downloaded. {_DOWNLOAD_ADVICE} ({cause(error)})"
+        ) from error

@@ -24,11 +24,11 @@ from gradserve_server.errors import LoadError, cause
 from gradserve_server.settings import ModelSettings, Preprocessing
 
 _IMPORT_PATH = re.compile(r"[A-Za-z_][\w.]*:[A-Za-z_][\w.]*")
-_UNKNOWN_CLASS = re.compile(r"(?:Unknown [\w ]+: |Could not locate (?:class|function) )'?([\w>.-]*\w)")
-_DAMAGE = (DecodeError, EOFError, json.JSONDecodeError, tf.errors.DataLossError, zipfile.BadZipFile)
-_FORMATS = (
-    "a .keras or .h5 file, a model.json with its weights, a SavedModel folder, a keras-hub preset or module:function"
+_UNKNOWN_CLASS = re.compile(
+    r"(?:Unknown [\w ]+: |Could not locate (?:class|function) )'?([\w>.-]*\w)"
 )
+_DAMAGE = (DecodeError, EOFError, json.JSONDecodeError, tf.errors.DataLossError, zipfile.BadZipFile)
+_FORMATS = "a .keras or .h5 file, a model.json with its weights, a SavedModel folder, a keras-hub preset or module:function"
 
 
 @dataclass(frozen=True)
@@ -55,29 +55,43 @@ class _Loader:
             if matches(path):
                 return load(self, path)
         if path.is_file() and path.suffix.lower() in (".keras", ".h5", ".hdf5"):
-            raise LoadError(f"It is cut short or is not a {path.suffix} file ({path.stat().st_size} bytes).")
+            raise LoadError(
+                f"It is cut short or is not a {path.suffix} file ({path.stat().st_size} bytes)."
+            )
         raise LoadError(f"It is not {_FORMATS}.")
 
     def keras_archive(self, path: Path) -> Loaded:
         with zipfile.ZipFile(path) as archive:
             if "config.json" not in archive.namelist():
-                raise LoadError("It is a zip archive, but not a Keras model: it has no config.json.")
-            config, metadata = (json.loads(archive.read(name)) for name in ("config.json", "metadata.json"))
+                raise LoadError(
+                    "It is a zip archive, but not a Keras model: it has no config.json."
+                )
+            config, metadata = (
+                json.loads(archive.read(name)) for name in ("config.json", "metadata.json")
+            )
         if str(config.get("module")).startswith("keras_hub"):
             importlib.import_module("keras_hub")  # Registers its classes.
         keras = self.keras_for(config, metadata.get("keras_version"))
         with _with_suffix(path, ".keras") as name:
-            model = keras.models.load_model(name, self.custom_objects(), False, not self.settings.trust_code)
+            model = keras.models.load_model(
+                name, self.custom_objects(), False, not self.settings.trust_code
+            )
         return Loaded(model, preprocessing=presets.carried_preprocessing(model))
 
     def hdf5(self, path: Path) -> Loaded:
         with h5py.File(path) as file:
             config, version = file.attrs.get("model_config"), file.attrs.get("keras_version")
         if config is None:
-            raise LoadError("It holds weights but no architecture. Name the model.json that goes with it.")
+            raise LoadError(
+                "It holds weights but no architecture. Name the model.json that goes with it."
+            )
         keras = self.keras_for(json.loads(config), version)
         with _with_suffix(path, ".h5") as name:
-            return Loaded(keras.models.load_model(name, self.custom_objects(), False, not self.settings.trust_code))
+            return Loaded(
+                keras.models.load_model(
+                    name, self.custom_objects(), False, not self.settings.trust_code
+                )
+            )
 
     def json_and_weights(self, path: Path) -> Loaded:
         path = path / "model.json" if path.is_dir() else path
@@ -85,13 +99,19 @@ class _Loader:
         if not isinstance(config, dict) or "class_name" not in config:
             raise LoadError("It is JSON, but not a Keras model: it has no class_name.")
         keras = self.keras_for(config, config.get("keras_version"))
-        found = sorted(one for one in path.parent.iterdir() if one.suffix.lower() in (".h5", ".hdf5"))
+        found = sorted(
+            one for one in path.parent.iterdir() if one.suffix.lower() in (".h5", ".hdf5")
+        )
         weights = [one for one in found if one.name.startswith(f"{path.stem}.")] or found
         if len(weights) != 1:
             names = [one.name for one in weights] or "none"
-            raise LoadError(f"It needs exactly one .h5 file of weights beside it, but found {names}.")
+            raise LoadError(
+                f"It needs exactly one .h5 file of weights beside it, but found {names}."
+            )
         if self.settings.trust_code and keras.__name__ == "keras":
-            model = keras.saving.deserialize_keras_object(config, self.custom_objects(), safe_mode=False)
+            model = keras.saving.deserialize_keras_object(
+                config, self.custom_objects(), safe_mode=False
+            )
         else:
             model = keras.models.model_from_json(json.dumps(config), self.custom_objects())
         with h5py.File(weights[0]) as file:
@@ -103,19 +123,31 @@ class _Loader:
     def saved_model(self, path: Path) -> Loaded:
         """Reads the graph alone. Where that is enough, a Lambda layer's Python never runs."""
         folder = path if path.is_dir() else path.parent
-        graphs = [one.graph_def for one in SavedModel.FromString((folder / "saved_model.pb").read_bytes()).meta_graphs]
+        graphs = [
+            one.graph_def
+            for one in SavedModel.FromString((folder / "saved_model.pb").read_bytes()).meta_graphs
+        ]
         if not graphs:
             raise EOFError("saved_model.pb holds no graph")
         for graph in () if self.settings.trust_code else graphs:
-            refuse_host_ops([*graph.node, *(node for body in graph.library.function for node in body.node_def)])
+            refuse_host_ops(
+                [*graph.node, *(node for body in graph.library.function for node in body.node_def)]
+            )
         model = tf.saved_model.load(str(folder))
         if model.signatures or not (metadata := folder / "keras_metadata.pb").exists():
             return Loaded(model)
         # Saved without traces, so only Keras can rebuild it.
         from tf_keras.protobuf.saved_metadata_pb2 import SavedMetadata
 
-        config = [json.loads(node.metadata) for node in SavedMetadata.FromString(metadata.read_bytes()).nodes]
-        return Loaded(self.keras_for(config, "2.").models.load_model(str(folder), self.custom_objects(), False))
+        config = [
+            json.loads(node.metadata)
+            for node in SavedMetadata.FromString(metadata.read_bytes()).nodes
+        ]
+        return Loaded(
+            self.keras_for(config, "2.").models.load_model(
+                str(folder), self.custom_objects(), False
+            )
+        )
 
     def preset(self, source: Path | str) -> Loaded:
         return Loaded(*presets.load(str(source), self.settings))
@@ -125,11 +157,15 @@ class _Loader:
         if not self.settings.trust_code:
             refuse_code_in_config(config)
         written_by = version.decode() if isinstance(version, bytes) else str(version)
-        return importlib.import_module("tf_keras" if written_by.startswith(("1.", "2.")) else "keras")
+        return importlib.import_module(
+            "tf_keras" if written_by.startswith(("1.", "2.")) else "keras"
+        )
 
     def custom_objects(self) -> dict[str, Any]:
         named = self.settings.custom_objects.items()
-        return {name: self.imported(value) if isinstance(value, str) else value for name, value in named}
+        return {
+            name: self.imported(value) if isinstance(value, str) else value for name, value in named
+        }
 
     def imported(self, name: str) -> Any:
         if (folder := str(self.folder.resolve())) not in sys.path:
@@ -146,8 +182,14 @@ def _is_hdf5(path: Path) -> bool:
 
 
 _LOCAL_FORMATS: list[tuple[Callable[[Path], bool], Callable[[_Loader, Path], Loaded]]] = [
-    (lambda path: path.name == "saved_model.pb" or (path / "saved_model.pb").exists(), _Loader.saved_model),
-    (lambda path: path.suffix.lower() == ".json" or (path / "model.json").exists(), _Loader.json_and_weights),
+    (
+        lambda path: path.name == "saved_model.pb" or (path / "saved_model.pb").exists(),
+        _Loader.saved_model,
+    ),
+    (
+        lambda path: path.suffix.lower() == ".json" or (path / "model.json").exists(),
+        _Loader.json_and_weights,
+    ),
     (lambda path: (path / "config.json").exists(), _Loader.preset),
     (_is_hdf5, _Loader.hdf5),
     (zipfile.is_zipfile, _Loader.keras_archive),
@@ -168,7 +210,9 @@ def load(source: str, settings: ModelSettings, folder: Path) -> Loaded:
         return _Loader(settings, folder).source(source)
     except LoadError:
         raise
-    except Exception as error:  # The libraries raise anything at all for a file that they cannot read.
+    except (
+        Exception
+    ) as error:  # The libraries raise anything at all for a file that they cannot read.
         if unknown := _UNKNOWN_CLASS.findall(str(error)):
             name = unknown[-1]
             raise LoadError(

@@ -9,15 +9,21 @@ from gradserve_server.errors import LoadError, quote
 _CODE_LAYERS = {"Lambda", "TFSMLayer", "TorchModuleWrapper", "JaxLayer", "FlaxLayer"}
 # Checkpoint ops are in every SavedModel, and are not among these.
 _HOST_OPS = {"EagerPyFunc", "MatchingFiles", "PyFunc", "PyFuncStateless", "ReadFile", "WriteFile"}
-_ADVICE = "If you trust where it came from, set `trust_code = true` for this model, or pass --trust-code."
+_ADVICE = (
+    "If you trust where it came from, set `trust_code = true` for this model, or pass --trust-code."
+)
 
 
 def refuse_code_in_config(config: Any) -> None:
     for table in _tables(config):
         kind, details = table.get("class_name"), table.get("config")
-        if isinstance(kind, str) and (kind.rpartition(">")[2] in _CODE_LAYERS or kind == "__lambda__"):
+        if isinstance(kind, str) and (
+            kind.rpartition(">")[2] in _CODE_LAYERS or kind == "__lambda__"
+        ):
             name = f" {quote(str(details.get('name', '')))}" if isinstance(details, dict) else ""
-            raise LoadError(f"Its {kind.strip('_')} layer{name} would run code stored in the file. {_ADVICE}")
+            raise LoadError(
+                f"Its {kind.strip('_')} layer{name} would run code stored in the file. {_ADVICE}"
+            )
 
 
 def refuse_host_ops(nodes: Iterable[Node]) -> None:

@@ -7,7 +7,13 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.framework.function_def_to_graph import function_def_to_graph_def
 
-from gradserve_server.compiler.graph.graph import Graph, Library, attributes, functions_called, producer
+from gradserve_server.compiler.graph.graph import (
+    Graph,
+    Library,
+    attributes,
+    functions_called,
+    producer,
+)
 from gradserve_server.compiler.graph.ops import Node
 
 CUSTOM_GRADIENT = "_gradserve_custom_gradient"
@@ -35,10 +41,14 @@ def flatten(function: tf.types.experimental.ConcreteFunction, device: str) -> Gr
 
     graph = Graph(nodes, library, {}, inputs, outputs)
     variables = {id(variable.handle): variable for variable in function.variables}
-    for placeholder, value in zip(placeholders[len(inputs) :], function.captured_inputs, strict=True):
+    for placeholder, value in zip(
+        placeholders[len(inputs) :], function.captured_inputs, strict=True
+    ):
         if producer(placeholder) in nodes:
             with tf.device(device):
-                weight = _snapshot(value, variables.get(id(value)), graph.consumers.get(placeholder, []))
+                weight = _snapshot(
+                    value, variables.get(id(value)), graph.consumers.get(placeholder, [])
+                )
             graph.weights[producer(placeholder)] = weight
     return graph
 
@@ -48,11 +58,15 @@ def with_branch(graph: Graph, conditional: str, branch: str) -> Graph:
     node = graph.nodes[conditional]
     nodes = copy.deepcopy(graph.nodes)
     aliases: dict[str, str] = {}
-    _inline_call(conditional, node.attr[branch].func.name, node.input[1:], graph.library, nodes, aliases)
+    _inline_call(
+        conditional, node.attr[branch].func.name, node.input[1:], graph.library, nodes, aliases
+    )
     _rewire(nodes, aliases)
     outputs = [_resolved(tensor, aliases) for tensor in graph.outputs]
     nodes = _sorted_and_pruned(nodes, [*graph.inputs, *outputs])
-    return Graph(nodes, functions_called(nodes.values(), graph.library), graph.weights, graph.inputs, outputs)
+    return Graph(
+        nodes, functions_called(nodes.values(), graph.library), graph.weights, graph.inputs, outputs
+    )
 
 
 def _resolved(tensor: str, aliases: dict[str, str]) -> str:
@@ -67,7 +81,12 @@ def _rewire(nodes: dict[str, Node], aliases: dict[str, str]) -> None:
 
 
 def _inline_call(
-    name: str, function: str, inputs: list[str], library: Library, nodes: dict[str, Node], aliases: dict[str, str]
+    name: str,
+    function: str,
+    inputs: list[str],
+    library: Library,
+    nodes: dict[str, Node],
+    aliases: dict[str, str],
 ) -> None:
     """Adds a function's ops under `name`, and notes which tensors stand for its arguments and results."""
     callee = library[function]
@@ -80,12 +99,18 @@ def _inline_call(
 
 
 def _inline(
-    source: Iterable[Node], prefix: str, library: Library, nodes: dict[str, Node], aliases: dict[str, str]
+    source: Iterable[Node],
+    prefix: str,
+    library: Library,
+    nodes: dict[str, Node],
+    aliases: dict[str, str],
 ) -> None:
     for original in source:
         name = prefix + original.name
         # Control edges only order side effects, and inference needs none.
-        inputs = [prefix + (one if ":" in one else f"{one}:0") for one in original.input if one[0] != "^"]
+        inputs = [
+            prefix + (one if ":" in one else f"{one}:0") for one in original.input if one[0] != "^"
+        ]
         if original.op in _CALLS:
             _inline_call(name, original.attr["f"].func.name, inputs, library, nodes, aliases)
             continue
@@ -117,9 +142,13 @@ def _raise_half_precision(nodes: Iterable[Node], library: Library) -> None:
         if value.type in _HALVES:
             value.type = _FLOAT
         elif value.list.type:
-            value.list.type[:] = [_FLOAT if dtype in _HALVES else dtype for dtype in value.list.type]
+            value.list.type[:] = [
+                _FLOAT if dtype in _HALVES else dtype for dtype in value.list.type
+            ]
         elif value.tensor.dtype in _HALVES:
-            value.tensor.CopyFrom(tf.make_tensor_proto(tf.make_ndarray(value.tensor).astype("float32")))
+            value.tensor.CopyFrom(
+                tf.make_tensor_proto(tf.make_ndarray(value.tensor).astype("float32"))
+            )
     for body in library.values():
         for argument in (*body.signature.input_arg, *body.signature.output_arg):
             argument.type = _FLOAT if argument.type in _HALVES else argument.type
@@ -132,11 +161,21 @@ def _raise_half_precision(nodes: Iterable[Node], library: Library) -> None:
 def _snapshot(captured: tf.Tensor, variable: tf.Variable | None, readers: list[Node]) -> Any:
     if variable is None and captured.dtype == tf.resource:  # A lookup table.
         return captured
-    value = captured if variable is None else tf.raw_ops.ReadVariableOp(resource=captured, dtype=variable.dtype)
-    value = tf.cast(value, tf.float32) if value.dtype.as_datatype_enum in _HALVES else tf.identity(value)
+    value = (
+        captured
+        if variable is None
+        else tf.raw_ops.ReadVariableOp(resource=captured, dtype=variable.dtype)
+    )
+    value = (
+        tf.cast(value, tf.float32)
+        if value.dtype.as_datatype_enum in _HALVES
+        else tf.identity(value)
+    )
     if variable is None:
         return value
-    if any(reader.op != "ReadVariableOp" for reader in readers):  # Loops and gathers take the handle itself.
+    if any(
+        reader.op != "ReadVariableOp" for reader in readers
+    ):  # Loops and gathers take the handle itself.
         return tf.Variable(value, trainable=False)
     for reader in readers:
         reader.op = "Identity"

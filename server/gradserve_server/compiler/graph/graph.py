@@ -38,7 +38,11 @@ def functions_called(nodes: Iterable[Node], library: Library) -> Library:
 
 
 def _function_names(node: Node) -> list[str]:
-    functions = [function for _, value in sorted(node.attr.items()) for function in (value.func, *value.list.func)]
+    functions = [
+        function
+        for _, value in sorted(node.attr.items())
+        for function in (value.func, *value.list.func)
+    ]
     return [function.name for function in functions if function.name]
 
 
@@ -87,7 +91,9 @@ class Graph:
                 pending.extend(self.nodes[name].input)
         return found
 
-    def descendants(self, tensors: Iterable[str], through: Callable[[Node], bool] | None = None) -> set[str]:
+    def descendants(
+        self, tensors: Iterable[str], through: Callable[[Node], bool] | None = None
+    ) -> set[str]:
         sources, found = set(tensors), set[str]()
         for name, node in self.nodes.items():
             fed = any(tensor in sources or producer(tensor) in found for tensor in node.input)
@@ -108,7 +114,11 @@ class Graph:
             results: Sequence[tf.Tensor]
             if node.name in self.weights:
                 weight = self.weights[node.name]
-                results = [tf.identity(_watched_handle(weight) if isinstance(weight, tf.Variable) else weight)]
+                results = [
+                    tf.identity(
+                        _watched_handle(weight) if isinstance(weight, tf.Variable) else weight
+                    )
+                ]
             else:
                 results = build(node, [values[tensor] for tensor in node.input])
             for index, result in enumerate(results):
@@ -122,8 +132,13 @@ class Graph:
         for name, node in self.nodes.items():
             value = node.attr["value"].tensor if node.op == "Const" else None
             if value and value.dtype == tf.float32 and value.tensor_shape.dim:
-                nodes[name], weights[name] = Node(name=name, op="Placeholder"), tf.make_ndarray(value)
-        return replace(self, nodes=nodes, weights={name: weights[name] for name in nodes if name in weights})
+                nodes[name], weights[name] = (
+                    Node(name=name, op="Placeholder"),
+                    tf.make_ndarray(value),
+                )
+        return replace(
+            self, nodes=nodes, weights={name: weights[name] for name in nodes if name in weights}
+        )
 
     def replace_weights(self, equal: Mapping[str, tf.Tensor]) -> None:
         """Puts tensors of the same values in their places."""
@@ -159,10 +174,14 @@ class Graph:
         digest = hashlib.sha256()
         _hash_nodes(digest.update, list(self.nodes.values()))
         for body in functions_called(self.nodes.values(), self.library).values():
-            results = Node(op="Return", input=[body.ret[result.name] for result in body.signature.output_arg])
+            results = Node(
+                op="Return", input=[body.ret[result.name] for result in body.signature.output_arg]
+            )
             arguments = [Node(name=argument.name) for argument in body.signature.input_arg]
             _hash_nodes(digest.update, [*arguments, *body.node_def, results])
-        digest.update(repr([self.weights[name].shape for name in self.nodes if name in self.weights]).encode())
+        digest.update(
+            repr([self.weights[name].shape for name in self.nodes if name in self.weights]).encode()
+        )
         return digest.hexdigest()
 
 
@@ -188,7 +207,9 @@ def _hash_nodes(update: Callable[[bytes], None], nodes: list[Node]) -> None:
         wiring = [(places.get(name.split(":")[0]), name.split(":")[1:]) for name in node.input]
         update(f"{node.op}{wiring}".encode())
         for key, value in sorted(node.attr.items()):
-            if node.op in tables.MAKERS and key == "shared_name":  # TensorFlow makes it unique for each load.
+            if (
+                node.op in tables.MAKERS and key == "shared_name"
+            ):  # TensorFlow makes it unique for each load.
                 continue
             if not (key.startswith("_") or value.func.name or value.list.func):
                 update(key.encode() + value.SerializeToString(deterministic=True))
@@ -211,7 +232,9 @@ def _import_functions(nodes: list[Node], library: Library) -> list[Node]:
         for node in body.node_def:
             node.CopyFrom(with_portable_gradient(node))
         context.context().add_function_def(body)
-        weakref.finalize(tf.compat.v1.get_default_graph(), context.remove_function, names[name]).atexit = False
+        weakref.finalize(
+            tf.compat.v1.get_default_graph(), context.remove_function, names[name]
+        ).atexit = False
     tf.graph_util.import_graph_def(tf.compat.v1.GraphDef(library={"function": library.values()}))
     return nodes
 

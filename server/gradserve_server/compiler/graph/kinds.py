@@ -26,14 +26,20 @@ TRANSPOSED_CONVOLUTIONS = frozenset({"Conv2DBackpropInput", "Conv3DBackpropInput
 CONVOLUTIONS = TRANSPOSED_CONVOLUTIONS | {"Conv2D", "Conv3D", "DepthwiseConv2dNative"}
 POOLS = frozenset({"AvgPool", "AvgPool3D", "MaxPool", "MaxPool3D", "MaxPoolWithArgmax"})
 PATCH_EXTRACTORS = frozenset({"ExtractImagePatches", "ExtractVolumePatches"})
-RESIZES = frozenset({"ResizeArea", "ResizeBicubic", "ResizeBilinear", "ResizeNearestNeighbor", "ScaleAndTranslate"})
+RESIZES = frozenset(
+    {"ResizeArea", "ResizeBicubic", "ResizeBilinear", "ResizeNearestNeighbor", "ScaleAndTranslate"}
+)
 PADS = frozenset({"MirrorPad", "Pad", "PadV2"})
 PRODUCTS = frozenset({"MatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3"})
-REDUCTIONS = frozenset({"All", "Any", "ArgMax", "ArgMin", "EuclideanNorm", "Max", "Mean", "Min", "Prod", "Sum"})
+REDUCTIONS = frozenset(
+    {"All", "Any", "ArgMax", "ArgMin", "EuclideanNorm", "Max", "Mean", "Min", "Prod", "Sum"}
+)
 CONDITIONALS = frozenset({"If", "StatelessIf"})
 LOOPS = frozenset({"StatelessWhile", "While"})
 
-RESHAPES = frozenset({"Cast", "EnsureShape", "ExpandDims", "Identity", "Reshape", "Squeeze", "Transpose"})
+RESHAPES = frozenset(
+    {"Cast", "EnsureShape", "ExpandDims", "Identity", "Reshape", "Squeeze", "Transpose"}
+)
 # These move, copy or pool values without computing features.
 PASSIVE = (
     RESHAPES
@@ -41,7 +47,18 @@ PASSIVE = (
     | POOLS
     | PADS
     | RESIZES
-    | {"BroadcastTo", "DepthToSpace", "Pack", "ReverseV2", "Slice", "Split", "SplitV", "StridedSlice", "Tile", "Unpack"}
+    | {
+        "BroadcastTo",
+        "DepthToSpace",
+        "Pack",
+        "ReverseV2",
+        "Slice",
+        "Split",
+        "SplitV",
+        "StridedSlice",
+        "Tile",
+        "Unpack",
+    }
 )
 # These mix channels through weights.
 WEIGHTED = CONVOLUTIONS | PRODUCTS | LOOPS | {"Einsum"}

@@ -63,13 +63,17 @@ def portable_max_pool(node: Node, features: tf.Tensor) -> tf.Tensor:
 
 def shape_of(tensor: tf.Tensor) -> list[tf.Tensor | int]:
     """Static sizes where they are known, so that no engine has to compute them."""
-    return [tf.shape(tensor)[axis] if size is None else size for axis, size in enumerate(tensor.shape)]
+    return [
+        tf.shape(tensor)[axis] if size is None else size for axis, size in enumerate(tensor.shape)
+    ]
 
 
 @tf.RegisterGradient(_FIRST_MAXIMUM)
 def _gradient_to_first_maximum(pooling: tf.Operation, gradient: tf.Tensor) -> tf.Tensor:
     """Gives each window's gradient to the first of its largest values."""
-    features = tf.identity(pooling.inputs[0])  # In a loop, this brings the tensor into the gradient's own graph.
+    features = tf.identity(
+        pooling.inputs[0]
+    )  # In a loop, this brings the tensor into the gradient's own graph.
     (result,) = tf.gradients(portable_max_pool(pooling.node_def, features), features, gradient)
     return result
 
@@ -98,7 +102,9 @@ def _max_pool_by_planes(volumes: tf.Tensor, window: list[int], strides: list[int
     return tf.reshape(columns, [batch, depth, height, width, channels])
 
 
-def _create(op: str, operands: list[tf.Tensor], attributes: Mapping[str, Any]) -> Sequence[tf.Tensor]:
+def _create(
+    op: str, operands: list[tf.Tensor], attributes: Mapping[str, Any]
+) -> Sequence[tf.Tensor]:
     return tf.compat.v1.get_default_graph().create_op(op, operands, attrs=dict(attributes)).outputs
 
 
@@ -123,7 +129,12 @@ def _as_depthwise(node: Node, image: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor 
     """A convolution with one channel to a group, as in ConvNeXt, is slow on a CPU and has no gradient there."""
     channels = image.shape[-1] if image.shape.rank else None
     strides, dilations = (list(node.attr[key].list.i) for key in ("strides", "dilations"))
-    if channels in (None, 1) or kernel.shape[2] != 1 or strides[1] != strides[2] or max(dilations, default=1) > 1:
+    if (
+        channels in (None, 1)
+        or kernel.shape[2] != 1
+        or strides[1] != strides[2]
+        or max(dilations, default=1) > 1
+    ):
         return None
     kernel = tf.reshape(kernel, [*kernel.shape[:2], channels, -1])
     attributes = {key: value for key, value in node.attr.items() if key != "use_cudnn_on_gpu"}

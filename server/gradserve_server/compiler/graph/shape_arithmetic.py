@@ -30,7 +30,9 @@ class ShapeArithmetic:
     def value(self, tensor: str) -> Array:
         """An array of numbers and formulas."""
         if tensor not in self._values:
-            self._values[tensor] = np.asarray(self._read(self._graph.nodes[producer(tensor)]), object)
+            self._values[tensor] = np.asarray(
+                self._read(self._graph.nodes[producer(tensor)]), object
+            )
         return self._values[tensor]
 
     def _read(self, node: Node) -> Any:
@@ -47,7 +49,9 @@ class ShapeArithmetic:
         return each(*map(self.value, node.input))
 
 
-def strided_index(node: Node, begin: Sequence[Any], end: Sequence[Any], strides: Sequence[Any]) -> list[Any]:
+def strided_index(
+    node: Node, begin: Sequence[Any], end: Sequence[Any], strides: Sequence[Any]
+) -> list[Any]:
     """A StridedSlice's index as Python writes it: slices, whole numbers, None and `...`."""
 
     def masked(name: str, place: int) -> bool:

@@ -11,7 +11,10 @@ from gradserve_server.compiler.graph.ops import Node, copy_op
 MAKERS = {"HashTableV2", "MutableHashTableV2", "MutableHashTableOfTensorsV2"}
 """Ops that give a table by its name. A model from TensorFlow 1 has these, where a later one captures the table."""
 # The attributes in which each op that reads a table states the types of its keys and of its values.
-_TYPE_ATTRIBUTES = {"LookupTableFindV2": ("Tin", "Tout"), "LookupTableExportV2": ("Tkeys", "Tvalues")}
+_TYPE_ATTRIBUTES = {
+    "LookupTableFindV2": ("Tin", "Tout"),
+    "LookupTableExportV2": ("Tkeys", "Tvalues"),
+}
 
 
 def open_table(maker: Node) -> tf.Tensor:
@@ -28,7 +31,9 @@ def contents(handle: tf.Tensor, readers: Iterable[Node]) -> bytes:
     for op, attributes in _TYPE_ATTRIBUTES.items():
         if op in by_op:
             key_type, value_type = (by_op[op].attr[name].type for name in attributes)
-            keys, values = tf.raw_ops.LookupTableExportV2(table_handle=handle, Tkeys=key_type, Tvalues=value_type)
+            keys, values = tf.raw_ops.LookupTableExportV2(
+                table_handle=handle, Tkeys=key_type, Tvalues=value_type
+            )
             # A table's own order differs between processes. A dense table gives each key as a row.
             order = np.lexsort(np.atleast_2d(keys.numpy().T))
             return b"".join(as_bytes(tf.gather(column, order)) for column in (keys, values))

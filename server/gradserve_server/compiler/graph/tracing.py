@@ -51,7 +51,9 @@ def trace(model: Any, declared: Mapping[str, InputSettings], device: str) -> Tra
         return _trace_keras(model, declared, device)
     if signatures := getattr(model, "signatures", None):
         return _trace_saved_model(model, signatures, device)
-    raise LoadError(f"It is a {type(model).__name__}, not a Keras model or a SavedModel with a signature.")
+    raise LoadError(
+        f"It is a {type(model).__name__}, not a Keras model or a SavedModel with a signature."
+    )
 
 
 def _trace_keras(model: Any, declared: Mapping[str, InputSettings], device: str) -> Traced:
@@ -64,7 +66,9 @@ def _trace_keras(model: Any, declared: Mapping[str, InputSettings], device: str)
     with _marked(layers):
         calls_to_try = [functools.partial(call_with, structure) for structure in structures]
         graph, inputs, names, eager = _trace(model, calls_to_try, declared_inputs, device)
-    if names == _numbered("output", len(names)) and len(getattr(model, "output_names", None) or ()) == len(names):
+    if names == _numbered("output", len(names)) and len(
+        getattr(model, "output_names", None) or ()
+    ) == len(names):
         names = list(model.output_names) if len(set(model.output_names)) == len(names) else names
 
     def calls(node: str) -> tuple[Call, ...]:
@@ -72,13 +76,21 @@ def _trace_keras(model: Any, declared: Mapping[str, InputSettings], device: str)
         return tuple(Call(node[: marker.end()], layers[int(marker[1])].name) for marker in markers)
 
     return Traced(
-        graph, inputs, names, {node: calls(node) for node in graph.nodes}, model.name, _batch(declared_inputs), [eager]
+        graph,
+        inputs,
+        names,
+        {node: calls(node) for node in graph.nodes},
+        model.name,
+        _batch(declared_inputs),
+        [eager],
     )
 
 
 def _trace_saved_model(model: Any, signatures: Mapping[str, Any], device: str) -> Traced:
     if "serving_default" not in signatures and len(signatures) > 1:
-        raise LoadError(f"It has the signatures {sorted(signatures)}, and none is called 'serving_default'.")
+        raise LoadError(
+            f"It has the signatures {sorted(signatures)}, and none is called 'serving_default'."
+        )
     signature = signatures.get("serving_default") or next(iter(signatures.values()))
     specs = dict(sorted(signature.structured_input_signature[1].items()))
     call = [lambda *tensors: signature(**dict(zip(specs, tensors, strict=True)))]
@@ -104,12 +116,19 @@ def _trace(
         return list(outputs.values())
 
     for name, spec in inputs.items():
-        if not spec.shape.rank or not (spec.dtype.is_floating or spec.dtype.is_integer or spec.dtype.is_bool):
-            raise LoadError(f"Its input {name!r} is {spec.dtype.name} of shape {spec.shape}, not a batch of numbers.")
+        if not spec.shape.rank or not (
+            spec.dtype.is_floating or spec.dtype.is_integer or spec.dtype.is_bool
+        ):
+            raise LoadError(
+                f"Its input {name!r} is {spec.dtype.name} of shape {spec.shape}, not a batch of numbers."
+            )
     failure = None
     # Some hand-written `call`s branch on a tensor, which takes the slower AutoGraph, or need the batch size.
     for batch, autograph, call in itertools.product((None, 1), (False, True), calls):
-        specs = {name: tf.TensorSpec([batch, *spec.shape[1:]], spec.dtype) for name, spec in inputs.items()}
+        specs = {
+            name: tf.TensorSpec([batch, *spec.shape[1:]], spec.dtype)
+            for name, spec in inputs.items()
+        }
         try:
             function = tf.function(
                 flat := functools.partial(flat_call, call), autograph=autograph
@@ -117,11 +136,15 @@ def _trace(
         except Exception as error:
             failure = failure or error
             continue
-        specs = {name: tf.TensorSpec(spec.shape, _raised(spec.dtype)) for name, spec in specs.items()}
+        specs = {
+            name: tf.TensorSpec(spec.shape, _raised(spec.dtype)) for name, spec in specs.items()
+        }
         graph = settle_conditionals(flatten(function, device), list(specs.values()))
         has_tables = any(weight.dtype == tf.resource for weight in graph.weights.values())
         if has_tables or any("PyFunc" in node.op for node in graph.nodes.values()):
-            weakref.finalize(graph, [model, function].clear)  # Tables and callbacks die with what made them.
+            weakref.finalize(
+                graph, [model, function].clear
+            )  # Tables and callbacks die with what made them.
         return graph, specs, names, flat
     assert failure is not None
     raise LoadError(f"It cannot be traced by tf.function: {cause(failure)}") from failure
@@ -131,11 +154,15 @@ def _raised(dtype: tf.DType) -> tf.DType:
     return tf.float32 if dtype in (tf.float16, tf.bfloat16) else dtype
 
 
-def _keras_inputs(model: Any, declared: Mapping[str, InputSettings]) -> tuple[dict[str, tf.TensorSpec], list[Any]]:
+def _keras_inputs(
+    model: Any, declared: Mapping[str, InputSettings]
+) -> tuple[dict[str, tf.TensorSpec], list[Any]]:
     """Returns the inputs by name, and the forms that the model's argument may have, with each input's place in it."""
     if declared:
         specs = {
-            name: tf.TensorSpec([None, *(None if size == -1 else size for size in one.shape)], one.dtype)
+            name: tf.TensorSpec(
+                [None, *(None if size == -1 else size for size in one.shape)], one.dtype
+            )
             for name, one in declared.items()
         }
         places = {name: place for place, name in enumerate(specs)}
@@ -155,7 +182,11 @@ def _keras_inputs(model: Any, declared: Mapping[str, InputSettings]) -> tuple[di
     named = _named(nest, "input")
     if not isinstance(nest, Mapping):
         own = [str(getattr(one, "name", None) or "").partition(":")[0] for one in named.values()]
-        named = dict(zip(own, named.values(), strict=True)) if all(own) and len(set(own)) == len(own) else named
+        named = (
+            dict(zip(own, named.values(), strict=True))
+            if all(own) and len(set(own)) == len(own)
+            else named
+        )
     by_identity = {id(one): place for place, one in enumerate(named.values())}
     specs = {name: tf.TensorSpec(one.shape, one.dtype) for name, one in named.items()}
     return specs, [tf.nest.map_structure(lambda one: by_identity[id(one)], nest)]
@@ -172,7 +203,9 @@ def _specs_from_shapes(shapes: Any) -> Any:
 def _named(nest: Any, stem: str) -> dict[str, Any]:
     """Flattens tensors, keeping a dict's own names and order."""
     if isinstance(nest, Mapping):
-        return {name: one for key, part in nest.items() for name, one in _named(part, str(key)).items()}
+        return {
+            name: one for key, part in nest.items() for name, one in _named(part, str(key)).items()
+        }
     flat = [one for one in tf.nest.flatten(nest) if one is not None]
     return dict(zip(_numbered(stem, len(flat)), flat, strict=True))
 
@@ -203,7 +236,11 @@ def _marked(layers: list[Any]) -> Iterator[None]:
             with tf.name_scope(f"gradserve{place}call"):
                 result = call(*args, **kwargs)
                 parts = tf.nest.flatten(result)
-                if not parts or not isinstance(first := parts[0], tf.Tensor) or not first.dtype.is_floating:
+                if (
+                    not parts
+                    or not isinstance(first := parts[0], tf.Tensor)
+                    or not first.dtype.is_floating
+                ):
                     return result
                 parts[0] = tf.identity(first)
                 if hasattr(first, "_keras_mask"):
@@ -231,7 +268,9 @@ def _repaired_call(layer: Any) -> Callable[..., Any]:
     if not isinstance(layer, keras.layers.TimeDistributed):
         return call
 
-    def frames_as_samples(inputs: tf.Tensor, training: bool | None = None, mask: tf.Tensor | None = None) -> tf.Tensor:
+    def frames_as_samples(
+        inputs: tf.Tensor, training: bool | None = None, mask: tf.Tensor | None = None
+    ) -> tf.Tensor:
         if inputs.shape[1] is not None:
             return call(inputs, training=training, mask=mask)
         frames = tf.reshape(inputs, [-1, 1, *shape_of(inputs)[2:]])

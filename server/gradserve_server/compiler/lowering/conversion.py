@@ -36,7 +36,9 @@ def convert(graph: Graph, signature: list[tf.TensorSpec]) -> bytes:
     arrays = {name: weight.numpy() for name, weight in graph.weights.items()}
     with _lock:
         try:
-            job = _child().submit(_convert_here, dataclasses.replace(graph, weights=arrays), variables, signature)
+            job = _child().submit(
+                _convert_here, dataclasses.replace(graph, weights=arrays), variables, signature
+            )
             return job.result(_TIMEOUT_SECONDS)
         except (BrokenExecutor, TimeoutError, KeyboardInterrupt):
             stop()
@@ -53,9 +55,15 @@ def stop(*, wait: bool = False) -> None:
 def _child() -> loky.ProcessPoolExecutor:
     """Kept between conversions, since a model needs several and TensorFlow is slow to import."""
     if not _children:
-        environment = {"CUDA_VISIBLE_DEVICES": "", "TF_CPP_MIN_LOG_LEVEL": "3", "TF_ENABLE_ONEDNN_OPTS": "0"}
+        environment = {
+            "CUDA_VISIBLE_DEVICES": "",
+            "TF_CPP_MIN_LOG_LEVEL": "3",
+            "TF_ENABLE_ONEDNN_OPTS": "0",
+        }
         _children.append(
-            loky.ProcessPoolExecutor(1, initializer=_set_up_child, initargs=(os.getpid(),), env=environment)
+            loky.ProcessPoolExecutor(
+                1, initializer=_set_up_child, initargs=(os.getpid(),), env=environment
+            )
         )
     return _children[0]
 
@@ -81,14 +89,18 @@ def _convert_here(graph: Graph, variables: list[str], signature: list[tf.TensorS
     graph.weights.update({name: tf.Variable(graph.weights[name]) for name in variables})
 
     def run(*inputs: tf.Tensor) -> list[tf.Tensor]:
-        return graph.replay(dict(zip(graph.inputs, inputs, strict=True)), graph.outputs, lowering(graph))
+        return graph.replay(
+            dict(zip(graph.inputs, inputs, strict=True)), graph.outputs, lowering(graph)
+        )
 
     try:
         function = tf.function(run, autograph=False).get_concrete_function(*signature)
         if variables:
             function = convert_variables_to_constants_v2(function, lower_control_flow=False)
         # Given a function instead of a GraphDef, the converter takes three times as long and twice the memory.
-        converter = tf.compat.v1.lite.TFLiteConverter(function.graph.as_graph_def(), function.inputs, function.outputs)
+        converter = tf.compat.v1.lite.TFLiteConverter(
+            function.graph.as_graph_def(), function.inputs, function.outputs
+        )
         return converter.convert()
     except (MemoryError, OSError):
         raise

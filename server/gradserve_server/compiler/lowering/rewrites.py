@@ -60,7 +60,9 @@ def _max_pool_gradient(node: Node, operands: list[tf.Tensor]) -> tf.Tensor | Non
     largest = _spread(pooled, window)
     _, height, width, _ = largest.shape
     earliness = np.arange(window[0] * window[1], 0, -1, dtype=np.float32).reshape(*window, 1)
-    rank = _at_least(features[:, :height, :width], largest) * np.tile(earliness, [*pooled.shape[1:3], 1])
+    rank = _at_least(features[:, :height, :width], largest) * np.tile(
+        earliness, [*pooled.shape[1:3], 1]
+    )
     is_first = _at_least(rank, _spread(tf.nn.max_pool2d(rank, window, window, "VALID"), window))
     return _padded(is_first * _spread(gradient, window), features.shape)
 
@@ -69,16 +71,21 @@ def _window(node: Node, shape: Sequence[int], gradient: tf.Tensor) -> list[int] 
     """The pooling window's size, if the windows neither overlap nor are padded."""
     window = list(node.attr["ksize"].list.i[1:3])
     unpadded = all(
-        count * size <= length for count, size, length in zip(gradient.shape[1:3], window, shape[1:3], strict=True)
+        count * size <= length
+        for count, size, length in zip(gradient.shape[1:3], window, shape[1:3], strict=True)
     )
-    tiles = window == list(node.attr["strides"].list.i[1:3]) and node.attr["data_format"].s == b"NHWC"
+    tiles = (
+        window == list(node.attr["strides"].list.i[1:3]) and node.attr["data_format"].s == b"NHWC"
+    )
     return window if tiles and unpadded and gradient.dtype == tf.float32 else None
 
 
 def _spread(pooled: tf.Tensor, window: list[int]) -> tf.Tensor:
     """Repeats each value over its window."""
     batch, rows, columns, channels = pooled.shape
-    repeated = tf.reshape(pooled, [batch * rows, 1, columns, 1, channels]) * tf.ones([window[0], 1, window[1], 1])
+    repeated = tf.reshape(pooled, [batch * rows, 1, columns, 1, channels]) * tf.ones(
+        [window[0], 1, window[1], 1]
+    )
     return tf.reshape(repeated, [batch, rows * window[0], columns * window[1], channels])
 
 
@@ -87,7 +94,9 @@ def _at_least(values: tf.Tensor, bounds: tf.Tensor) -> tf.Tensor:
 
 
 def _padded(tensor: tf.Tensor, shape: Sequence[int]) -> tf.Tensor:
-    return tf.pad(tensor, [[0, wanted - size] for size, wanted in zip(tensor.shape, shape, strict=True)])
+    return tf.pad(
+        tensor, [[0, wanted - size] for size, wanted in zip(tensor.shape, shape, strict=True)]
+    )
 
 
 # Each returns None to keep the op as it is.

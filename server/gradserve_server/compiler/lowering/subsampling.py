@@ -28,7 +28,10 @@ def skipping_unread_pixels(graph: Graph, build: Builder) -> Builder:
             return build(node, operands)
         if node.op == "Conv2D":
             return [_halving_convolution(node, *operands)]
-        return build(node, [one if done else _halved(one) for one, done in zip(operands, halved, strict=True)])
+        return build(
+            node,
+            [one if done else _halved(one) for one, done in zip(operands, halved, strict=True)],
+        )
 
     return build_sparse
 
@@ -41,12 +44,22 @@ def _sparse_nodes(graph: Graph) -> set[str]:
         if reader.op != "Conv2D":
             return reader.name in sparse
         halves = list(reader.attr["strides"].list.i) == _HALVING and _is_plain(reader)
-        return (halves or reader.name in sparse) and reader.input[0] == tensor and _is_one_by_one(graph, reader)
+        return (
+            (halves or reader.name in sparse)
+            and reader.input[0] == tensor
+            and _is_one_by_one(graph, reader)
+        )
 
     for name, node in reversed(graph.nodes.items()):
         readers = graph.consumers.get(tensor := f"{name}:0", [])
-        can_halve = _is_pointwise(node) or (node.op == "Conv2D" and is_unit_stride(node) and _is_plain(node))
-        unread = readers and tensor not in graph.outputs and all(reads_sparsely(one, tensor) for one in readers)
+        can_halve = _is_pointwise(node) or (
+            node.op == "Conv2D" and is_unit_stride(node) and _is_plain(node)
+        )
+        unread = (
+            readers
+            and tensor not in graph.outputs
+            and all(reads_sparsely(one, tensor) for one in readers)
+        )
         if can_halve and unread and name in graph.data_nodes:
             sparse.add(name)
     return sparse
@@ -59,7 +72,10 @@ def _is_pointwise(node: Node) -> bool:
 
 
 def _is_plain(convolution: Node) -> bool:
-    return convolution.attr["padding"].s != b"EXPLICIT" and convolution.attr["data_format"].s == b"NHWC"
+    return (
+        convolution.attr["padding"].s != b"EXPLICIT"
+        and convolution.attr["data_format"].s == b"NHWC"
+    )
 
 
 def _is_one_by_one(graph: Graph, convolution: Node) -> bool:
@@ -73,7 +89,9 @@ def _is_one_by_one(graph: Graph, convolution: Node) -> bool:
 
 def _halving_convolution(node: Node, image: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
     if node.attr["padding"].s == b"SAME":  # At stride 2, SAME would pad other sides.
-        image = tf.pad(image, [[0, 0], *([(size - 1) // 2, size // 2] for size in kernel.shape[:2]), [0, 0]])
+        image = tf.pad(
+            image, [[0, 0], *([(size - 1) // 2, size // 2] for size in kernel.shape[:2]), [0, 0]]
+        )
     return tf.nn.conv2d(image, kernel, _HALVING, "VALID")
 
 

@@ -22,11 +22,17 @@ def choose_layers(model: Model, names: Sequence[str]) -> list[Layer]:
             f"Output {output.name!r} has a prediction at each position, so there is no one score for deletion and "
             "insertion to follow. Only classifiers and regressions of a whole sample can be checked."
         )
-    layers = list(dict.fromkeys(model.find_layer(output, name) for name in names)) or [output.default_layer]
+    layers = list(dict.fromkeys(model.find_layer(output, name) for name in names)) or [
+        output.default_layer
+    ]
     for layer in layers:
         _refuse_meaningless(model, layer)
     with contextlib.suppress(InvalidArgument):  # A custom gradient bars the layers before it.
-        while not names and len(layers) <= _EARLIER_RESOLUTIONS and (finer := _finer(model, layers[-1])):
+        while (
+            not names
+            and len(layers) <= _EARLIER_RESOLUTIONS
+            and (finer := _finer(model, layers[-1]))
+        ):
             cut(model.name, model.analysis, output, finer, model.device)
             layers.append(finer)
     return layers
@@ -62,7 +68,9 @@ def _finer(model: Model, later: Layer) -> Layer | None:
     alike = [layer for layer in finer if _positions(layer) == _positions(finer[0])]
     # A layer inside a residual block sees only part of what goes on to the output.
     entry = producer(graph.inputs[sources[0][0]])
-    on_every_path = (layer for layer in alike if entry not in graph.ancestors(later.tensors, stop=layer.tensors))
+    on_every_path = (
+        layer for layer in alike if entry not in graph.ancestors(later.tensors, stop=layer.tensors)
+    )
     return next(on_every_path, alike[0] if alike else None)
 
 

@@ -38,19 +38,32 @@ class _TooSlow(Exception):
 class Checker:
     """Without `methods` it tries all, but leaves out Ablation-CAM at any layer where that is slow."""
 
-    def __init__(self, model: Model, layers: Sequence[Layer], methods: Sequence[str] = (), seed: int = 0) -> None:
-        self._model, self._output, self._seed, self._limits_ablation = model, model.default_output, seed, not methods
+    def __init__(
+        self, model: Model, layers: Sequence[Layer], methods: Sequence[str] = (), seed: int = 0
+    ) -> None:
+        self._model, self._output, self._seed, self._limits_ablation = (
+            model,
+            model.default_output,
+            seed,
+            not methods,
+        )
         names = list(dict.fromkeys(methods or METHODS))
         for name in names:
             Plan(model, Options(method=name))
-        self._candidates = {layer: [Candidate(layer.name, name) for name in (RANDOM, *names)] for layer in layers}
+        self._candidates = {
+            layer: [Candidate(layer.name, name) for name in (RANDOM, *names)] for layer in layers
+        }
         for layer in layers:
             if (route := (self._output, layer)) not in model.runners:
                 program = cut(model.name, model.analysis, *route, model.device)
                 model.runners[route] = Runner(program, model.analysis.probe)
-        self._placements = {layer: Placement(layer, model.inputs, self._output.reach(layer)) for layer in layers}
+        self._placements = {
+            layer: Placement(layer, model.inputs, self._output.reach(layer)) for layer in layers
+        }
         self._heads = RandomHeads(model, layers)
-        self._randomised = {one: self._heads.runner(one, model.runners[self._output, one].program) for one in layers}
+        self._randomised = {
+            one: self._heads.runner(one, model.runners[self._output, one].program) for one in layers
+        }
         self.engines: set[str] = set()
         """Those that the times were taken on."""
         self.count = 0
@@ -61,7 +74,9 @@ class Checker:
 
     def prepare(self, sample: Sample, *, preprocessed: bool = False) -> Work:
         """Checks and preprocesses a sample as serving does."""
-        return Job(Plan(self._model, Options(preprocessed=preprocessed)), sample_entries(sample), 1).works[0]
+        return Job(
+            Plan(self._model, Options(preprocessed=preprocessed)), sample_entries(sample), 1
+        ).works[0]
 
     def add(self, work: Work, advance: Callable[[], object] = lambda: None) -> None:
         """Measures one sample, for the target that serving would choose. Calls `advance` after each candidate."""
@@ -84,7 +99,9 @@ class Checker:
             return Finding(*areas, occlusion.drop(laid, relative=relative))
 
         upward, downward = (
-            self._heatmap(layer, self._asking(work, target=target, normalize=False, counterfactual=flip))
+            self._heatmap(
+                layer, self._asking(work, target=target, normalize=False, counterfactual=flip)
+            )
             for flip in (False, True)
         )
         random = np.random.default_rng([self._seed, self.count])
@@ -105,13 +122,19 @@ class Checker:
                 start = time.perf_counter()
                 heatmap = self._heatmap(layer, asked)
                 milliseconds = (time.perf_counter() - start) * 1000
-                same = next((one for other, one in known if np.abs(heatmap - other).max() < _SAME_MAP), None)
+                same = next(
+                    (one for other, one in known if np.abs(heatmap - other).max() < _SAME_MAP), None
+                )
                 known.append((heatmap, finding := same or measured(heatmap, noises[0])))
                 blank, change = float(not heatmap.any()), self._change(layer, asked, heatmap)
-                candidate.findings.append(finding._replace(blank=blank, change=change, milliseconds=milliseconds))
+                candidate.findings.append(
+                    finding._replace(blank=blank, change=change, milliseconds=milliseconds)
+                )
             advance()
 
-    def _occlusion(self, layer: Layer, work: Work) -> tuple[measures.Occlusion, Callable[[Array], Array]]:
+    def _occlusion(
+        self, layer: Layer, work: Work
+    ) -> tuple[measures.Occlusion, Callable[[Array], Array]]:
         """Returns a function that lays a map over the input, too. The model's other inputs stay whole."""
         placement, overlay = self._overlay(layer, work, self._answer(layer, work).maps[0].heatmap)
         axes = placement.axes
@@ -124,9 +147,13 @@ class Checker:
             try:
                 answer = self._answer(self._output.default_layer, work._replace(inputs=inputs))
             except InvalidArgument as error:
-                raise InvalidArgument(f"With part or all of it replaced by its mean: {error}") from None
+                raise InvalidArgument(
+                    f"With part or all of it replaced by its mean: {error}"
+                ) from None
             found = answer.maps[0]
-            return measures.comparable_score(self._output.scoring, found.score, found.target, answer.ranking)
+            return measures.comparable_score(
+                self._output.scoring, found.score, found.target, answer.ranking
+            )
 
         def over_input(heatmap: Array) -> Array:
             return overlay.resized(heatmap, placement.frames(sent)).reshape(shape)
@@ -135,7 +162,9 @@ class Checker:
 
     def _warm(self, layer: Layer, work: Work) -> str:
         """Returns a reason to skip the candidate, if there is one."""
-        limit = _ABLATION_SECONDS if self._limits_ablation and work.ask.method == ABLATION else math.inf
+        limit = (
+            _ABLATION_SECONDS if self._limits_ablation and work.ask.method == ABLATION else math.inf
+        )
         for _ in range(2):  # The first try also traces the head.
             with contextlib.suppress(_TooSlow):
                 self._answer(layer, work, functools.partial(_stop_after, time.monotonic() + limit))

@@ -25,7 +25,9 @@ def comparable_score(scoring: Scoring, score: float, target: int, logits: Array)
 class Occlusion:
     """Hides parts of one sample behind the mean of each of its channels, and watches the score."""
 
-    def __init__(self, sample: Array, axes: tuple[int, ...], score: Callable[[Array], float]) -> None:
+    def __init__(
+        self, sample: Array, axes: tuple[int, ...], score: Callable[[Array], float]
+    ) -> None:
         self._sample, self._score = sample, score
         self._mean = sample.mean(axis=axes, keepdims=True, dtype=np.float64).astype(np.float32)
         self.whole, self.hidden = score(sample), self._showing(np.zeros(()))
@@ -34,7 +36,9 @@ class Occlusion:
         """The areas under the score as the hottest positions are deleted, and inserted (Petsiuk et al. 2018)."""
         ranks = np.empty(heatmap.size, np.intp)
         ranks[np.lexsort((-tie_breaker.ravel(), -heatmap.ravel()))] = np.arange(heatmap.size)
-        hottest = [ranks.reshape(heatmap.shape) < heatmap.size * step // STEPS for step in range(1, STEPS)]
+        hottest = [
+            ranks.reshape(heatmap.shape) < heatmap.size * step // STEPS for step in range(1, STEPS)
+        ]
         deletion = [self.whole, *(self._showing(~part) for part in hottest), self.hidden]
         insertion = [self.hidden, *map(self._showing, hottest), self.whole]
         return float(np.trapezoid(deletion)) / STEPS, float(np.trapezoid(insertion)) / STEPS
@@ -46,7 +50,9 @@ class Occlusion:
 
     def _showing(self, share: Array) -> float:
         mixed = share * self._sample + (1 - share.astype(np.float32)) * self._mean
-        return self._score((mixed if self._sample.dtype.kind == "f" else np.rint(mixed)).astype(self._sample.dtype))
+        return self._score(
+            (mixed if self._sample.dtype.kind == "f" else np.rint(mixed)).astype(self._sample.dtype)
+        )
 
 
 def random_like(signed: Array, random: np.random.Generator) -> Array:
@@ -65,4 +71,6 @@ def change(one: Array, other: Array) -> float:
     """One less the rank correlation of two maps: 0 if they agree, and 1 if they are unrelated or opposed."""
     if not (np.ptp(one) and np.ptp(other)):
         return float(np.ptp(one) != np.ptp(other))
-    return 1 - max(float(np.corrcoef(scipy.stats.rankdata(one), scipy.stats.rankdata(other))[0, 1]), 0)
+    return 1 - max(
+        float(np.corrcoef(scipy.stats.rankdata(one), scipy.stats.rankdata(other))[0, 1]), 0
+    )

@@ -45,19 +45,28 @@ class RandomHeads:
             if name in self._drawn:
                 trained = np.asarray(weight)
                 scale = np.sqrt(np.mean(np.square(trained), axis=tuple(range(trained.ndim - 1))))
-                noise = np.random.default_rng([*seed, place]).standard_normal(trained.shape, np.float32)
+                noise = np.random.default_rng([*seed, place]).standard_normal(
+                    trained.shape, np.float32
+                )
                 self._drawn[name].assign(scale * noise)
 
     def _kernels_after(self, layer: Layer) -> set[str]:
         graph = self._graph
-        head = graph.descendants(layer.tensors) & graph.ancestors([self._model.default_output.tensor])
-        mixing = [graph.nodes[name] for name in head if any(kind in graph.nodes[name].op for kind in _MIXING)]
+        head = graph.descendants(layer.tensors) & graph.ancestors(
+            [self._model.default_output.tensor]
+        )
+        mixing = [
+            graph.nodes[name]
+            for name in head
+            if any(kind in graph.nodes[name].op for kind in _MIXING)
+        ]
         data = {tensor for tensor in graph.consumers if producer(tensor) in graph.data_nodes}
         operands = graph.ancestors([tensor for node in mixing for tensor in node.input], stop=data)
         return {
             name
             for name in operands & graph.weights.keys()
-            if graph.weights[name].dtype in (np.float32, np.float64) and math.prod(graph.weights[name].shape[:-1]) > 1
+            if graph.weights[name].dtype in (np.float32, np.float64)
+            and math.prod(graph.weights[name].shape[:-1]) > 1
         }
 
 

@@ -44,8 +44,14 @@ class Candidate:
         columns = np.reshape(self.findings, (-1, len(Finding._fields))).T
         for name, column in zip((*Finding._fields, "gain"), (*columns, self.gains), strict=True):
             known = column[~np.isnan(column)]
-            summary[name] = float((np.median if name == "milliseconds" else np.mean)(known)) if known.size else None
-        return summary | {"gain_error": _standard_error(self.gains) if len(self.findings) > 1 else None}
+            summary[name] = (
+                float((np.median if name == "milliseconds" else np.mean)(known))
+                if known.size
+                else None
+            )
+        return summary | {
+            "gain_error": _standard_error(self.gains) if len(self.findings) > 1 else None
+        }
 
     @property
     def gains(self) -> Array:
@@ -71,7 +77,11 @@ def recommend(candidates: Sequence[Candidate]) -> Candidate | None:
     if not passed:
         return None
     best = max(passed, key=lambda one: one.gains.mean())
-    return next(one for one in passed if (behind := best.gains - one.gains).mean() <= _standard_error(behind))
+    return next(
+        one
+        for one in passed
+        if (behind := best.gains - one.gains).mean() <= _standard_error(behind)
+    )
 
 
 def _standard_error(values: Array) -> float:

@@ -35,17 +35,25 @@ def list_files(names: Sequence[str], suffixes: Collection[str]) -> Listing:
         for folder, folders, files in os.walk(name, onerror=listing.unreadable.append):
             folders[:] = sorted(one for one in folders if not one.startswith("."))
             listing.skipped += sum(os.path.islink(os.path.join(folder, one)) for one in folders)
-            for file in sorted(one for one in files if not (one.startswith(".") or _RESULT.search(one))):
+            for file in sorted(
+                one for one in files if not (one.startswith(".") or _RESULT.search(one))
+            ):
                 path = os.path.join(folder, file)
-                is_special = os.path.exists(path) and not os.path.isfile(path)  # Reading a named pipe would hang.
+                is_special = os.path.exists(path) and not os.path.isfile(
+                    path
+                )  # Reading a named pipe would hang.
                 if os.path.splitext(file)[1].lower() in suffixes and not is_special:
                     found.setdefault(os.path.abspath(path), path)
                 else:
                     listing.skipped += 1
     # A mistyped name must not move the other files' results.
     present = [os.path.abspath(name) for name in names if os.path.exists(name)] or [os.getcwd()]
-    root = os.path.commonpath([one if os.path.isdir(one) else os.path.dirname(one) for one in present])
-    listing.files = {name: Path(path.removeprefix(root).lstrip(os.sep)) for path, name in found.items()}
+    root = os.path.commonpath(
+        [one if os.path.isdir(one) else os.path.dirname(one) for one in present]
+    )
+    listing.files = {
+        name: Path(path.removeprefix(root).lstrip(os.sep)) for path, name in found.items()
+    }
     return listing
 
 

@@ -41,9 +41,15 @@ class Report:
                 where = f"{picture_path or heatmap_path}{' (blank map)' * one.blank}"
                 where += " (no gradient at this layer)" if one.no_gradient else ""
                 where += f" (layer {one.layer})" * (len(result.options.layers) > 1)
-                where += f" (top region {_extent(one.regions[0])}, of {len(one.regions)})" if one.regions else ""
+                where += (
+                    f" (top region {_extent(one.regions[0])}, of {len(one.regions)})"
+                    if one.regions
+                    else ""
+                )
                 target = "-" if one.target < 0 else str(one.target)
-                self._print_row(_name(file, index), target, one.label or "-", f"{one.score:.4g}", where)
+                self._print_row(
+                    _name(file, index), target, one.label or "-", f"{one.score:.4g}", where
+                )
                 continue
             paths = str(heatmap_path), picture_path and str(picture_path)
             self._print_object(
@@ -91,7 +97,9 @@ class Report:
 
     def _print_row(self, file: str, target: str, label: str, score: str, where: str) -> None:
         file, label, where = map(_printable, (file, label, where))
-        self._print(f"{file:{self._file_width}}  {target:>6}  {label:{self._label_width}}  {score:>11}  {where}")
+        self._print(
+            f"{file:{self._file_width}}  {target:>6}  {label:{self._label_width}}  {score:>11}  {where}"
+        )
 
     def _print_object(self, file: str, index: int | None, **fields: Any) -> None:
         self._print(json.dumps({"file": file, "index": index, **fields}))
@@ -108,9 +116,15 @@ def _name(file: str, index: int | None) -> str:
 
 
 def _extent(region: Region) -> str:
-    return str([f"{start}:{stop}" for start, stop in zip(region.start, region.stop, strict=True)]).replace("'", "")
+    return str(
+        [f"{start}:{stop}" for start, stop in zip(region.start, region.stop, strict=True)]
+    ).replace("'", "")
 
 
 def _printable(text: str) -> str:
     """A name may hold a line break or a terminal's escape code."""
-    return text if text.isprintable() else "".join(one if one.isprintable() else ascii(one)[1:-1] for one in text)
+    return (
+        text
+        if text.isprintable()
+        else "".join(one if one.isprintable() else ascii(one)[1:-1] for one in text)
+    )

@@ -19,7 +19,9 @@ def parse(kind: type[_M], content: bytes) -> _M:
     try:
         return kind.FromString(content)
     except DecodeError:
-        raise InvalidArgument(f"The message ({len(content)} bytes) is not a {kind.DESCRIPTOR.full_name}.") from None
+        raise InvalidArgument(
+            f"The message ({len(content)} bytes) is not a {kind.DESCRIPTOR.full_name}."
+        ) from None
 
 
 def read_entries(request: pb.ExplainRequest) -> list[Entry]:
@@ -27,18 +29,28 @@ def read_entries(request: pb.ExplainRequest) -> list[Entry]:
     for place, entry in enumerate(request.inputs):
         content = entry.WhichOneof("content")
         if content is None:
-            raise InvalidArgument(f"Input {place} of the request holds neither a tensor nor an image.")
-        entries.append((entry.name, entry.image if content == "image" else wire.read_tensor(entry.tensor)))
+            raise InvalidArgument(
+                f"Input {place} of the request holds neither a tensor nor an image."
+            )
+        entries.append(
+            (entry.name, entry.image if content == "image" else wire.read_tensor(entry.tensor))
+        )
     return entries
 
 
 def write_response(results: Sequence[Result], response: pb.ExplainResponse) -> None:
     first = results[0]
-    response.request_id, response.model, response.model_version = (first.request_id, first.model, first.model_version)
+    response.request_id, response.model, response.model_version = (
+        first.request_id,
+        first.model,
+        first.model_version,
+    )
     response.fingerprint, response.engine = first.fingerprint, first.engine
     response.options.CopyFrom(_options_message(first.options))
     for result in results:
-        explanation = response.explanations.add(predicted=result.predicted, predicted_label=result.predicted_label)
+        explanation = response.explanations.add(
+            predicted=result.predicted, predicted_label=result.predicted_label
+        )
         for one in result.maps:
             _write_map(one, explanation.maps.add())
         for name, value in result.named_outputs.items():
@@ -56,7 +68,12 @@ def _options_message(resolved: Options) -> pb.Options:
 
 
 def _write_map(one: Map, message: pb.Map) -> None:
-    message.target, message.label, message.score, message.blank = one.target, one.label or "", one.score, one.blank
+    message.target, message.label, message.score, message.blank = (
+        one.target,
+        one.label or "",
+        one.score,
+        one.blank,
+    )
     message.layer, message.input = one.layer, one.input
     message.axes.extend(one.axes)
     message.align = one.align or ""
@@ -100,7 +117,10 @@ def model_info(info: ModelInfo) -> pb.ModelInfo:
             )
             for one in info.outputs
         ],
-        layers=[pb.LayerInfo(name=one.name, shape=_sizes(one.shape), warm=one.warm) for one in info.layers],
+        layers=[
+            pb.LayerInfo(name=one.name, shape=_sizes(one.shape), warm=one.warm)
+            for one in info.layers
+        ],
         default_layer=info.default_layer,
         batch_sizes=info.batch_sizes,
     )

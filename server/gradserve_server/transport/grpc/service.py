@@ -69,8 +69,13 @@ class Service:
     async def _explain_stream(self, requests: AsyncIterator[bytes], context: Context) -> None:
         if len(self._stream_readers) >= (limit := self._limits.streams):
             metrics.REFUSALS.labels(metrics.UNKNOWN_MODEL, "too_large").inc()
-            metrics.count_call(metrics.UNKNOWN_MODEL, "ExplainStream", "RESOURCE_EXHAUSTED", time.perf_counter())
-            await context.abort(StatusCode.RESOURCE_EXHAUSTED, f"{limit} streams are open, the limit (limits.streams).")
+            metrics.count_call(
+                metrics.UNKNOWN_MODEL, "ExplainStream", "RESOURCE_EXHAUSTED", time.perf_counter()
+            )
+            await context.abort(
+                StatusCode.RESOURCE_EXHAUSTED,
+                f"{limit} streams are open, the limit (limits.streams).",
+            )
         window = _Window()
         reader = asyncio.create_task(self._read_stream(context, window))
         self._stream_readers.add(reader)
@@ -88,7 +93,10 @@ class Service:
             for exchange in window.exchanges:
                 exchange.abandon(_why_cancelled(context))
         if reader.cancelled():
-            await context.abort(StatusCode.UNAVAILABLE, "The server is shutting down. Send again what is unanswered.")
+            await context.abort(
+                StatusCode.UNAVAILABLE,
+                "The server is shutting down. Send again what is unanswered.",
+            )
         reader.result()
 
     async def _read_stream(self, context: Context, window: "_Window") -> None:
@@ -103,7 +111,9 @@ class Service:
         try:
             await exchange.start(content)
         except asyncio.CancelledError:
-            exchange.abandon(StatusCode.UNAVAILABLE if self._registry.draining else _why_cancelled(context))
+            exchange.abandon(
+                StatusCode.UNAVAILABLE if self._registry.draining else _why_cancelled(context)
+            )
             raise
         del content
         await window.add(exchange)
@@ -111,7 +121,9 @@ class Service:
 
     async def _list_models(self, content: bytes, context: Context) -> pb.ListModelsResponse:
         started = time.perf_counter()
-        reply = pb.ListModelsResponse(models=[messages.model_info(model.info) for model in self._registry.ready])
+        reply = pb.ListModelsResponse(
+            models=[messages.model_info(model.info) for model in self._registry.ready]
+        )
         metrics.count_call("", "ListModels", "OK", started)
         return reply
 
@@ -165,4 +177,8 @@ class _Window:
 def _why_cancelled(context: Context) -> StatusCode:
     # The caller's clock fires a little before ours.
     remaining = context.time_remaining()
-    return StatusCode.DEADLINE_EXCEEDED if remaining is not None and remaining < 0.01 else StatusCode.CANCELLED
+    return (
+        StatusCode.DEADLINE_EXCEEDED
+        if remaining is not None and remaining < 0.01
+        else StatusCode.CANCELLED
+    )

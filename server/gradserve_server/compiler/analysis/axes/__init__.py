@@ -16,7 +16,14 @@ The centres are formulas of the input's shape, so they hold for open sizes too. 
 
 from collections.abc import Callable
 
-from gradserve_server.compiler.analysis.axes import control_flow, joining, mixing, reshaping, slicing, sliding
+from gradserve_server.compiler.analysis.axes import (
+    control_flow,
+    joining,
+    mixing,
+    reshaping,
+    slicing,
+    sliding,
+)
 from gradserve_server.compiler.analysis.axes.op import Op, Walk
 from gradserve_server.compiler.analysis.layouts import Layout
 from gradserve_server.compiler.analysis.shapes import Observation
@@ -25,7 +32,9 @@ from gradserve_server.compiler.graph.graph import Graph
 from gradserve_server.geometry.formulas import UnknownPlace
 
 _RULES: dict[str, Callable[[Op], Layout]] = {
-    **dict.fromkeys(kinds.ELEMENTWISE | kinds.NORMALISERS | kinds.RUNNING_TOTALS, joining.elementwise),
+    **dict.fromkeys(
+        kinds.ELEMENTWISE | kinds.NORMALISERS | kinds.RUNNING_TOTALS, joining.elementwise
+    ),
     **dict.fromkeys(kinds.ALONG_LAST_AXIS, mixing.transform_last_axis),
     **dict.fromkeys(kinds.CONDITIONALS, control_flow.conditional),
     **dict.fromkeys(kinds.CONVOLUTIONS - kinds.TRANSPOSED_CONVOLUTIONS, sliding.convolve),
@@ -78,5 +87,9 @@ def _layout(op: Op) -> Layout:
     rule = control_flow.carry_list if is_list else _RULES.get(op.node.op, Op.unknown)
     try:
         return rule(op)
-    except (UnknownPlace, ValueError, IndexError):  # The op is used in a way that its rule does not describe.
+    except (
+        UnknownPlace,
+        ValueError,
+        IndexError,
+    ):  # The op is used in a way that its rule does not describe.
         return op.unknown()

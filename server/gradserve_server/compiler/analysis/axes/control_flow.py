@@ -12,7 +12,15 @@ from gradserve_server.compiler.graph.ops import Node
 from gradserve_server.geometry import moves
 
 # What a recurrent cell does to one step. Convolutions of stride 1 trim both ends of an axis alike.
-_IN_A_CELL = {"Conv2D", "Conv3D", "ExpandDims", "MatMul", "Squeeze", "TensorListGetItem", "TensorListSetItem"}
+_IN_A_CELL = {
+    "Conv2D",
+    "Conv3D",
+    "ExpandDims",
+    "MatMul",
+    "Squeeze",
+    "TensorListGetItem",
+    "TensorListSetItem",
+}
 _KEEP_POSITIONS = kinds.ELEMENTWISE | kinds.NORMALISERS | {"IdentityN"}
 
 
@@ -20,7 +28,10 @@ def conditional(op: Op) -> Layout:
     branches = [layout for layout in op.data if tuple(map(size_of, layout.axes)) == op.shape]
     if not branches or any(node.op not in _KEEP_POSITIONS for node in _ops_on_positions(op)):
         return op.unknown()
-    axes = [join(op, [layout.axes[place] for layout in branches], size) for place, size in enumerate(op.shape)]
+    axes = [
+        join(op, [layout.axes[place] for layout in branches], size)
+        for place, size in enumerate(op.shape)
+    ]
     return op.layout(axes)
 
 
@@ -65,9 +76,13 @@ def _ops_on_positions(op: Op) -> Iterator[Node]:
     operands = op.node.input[1:] if op.node.op in kinds.CONDITIONALS else op.node.input
     for body in functions_called([op.node], graph.library).values():
         arguments = zip(body.signature.input_arg, operands, strict=False)
-        carriers = {argument.name for argument, tensor in arguments if producer(tensor) in graph.data_nodes}
+        carriers = {
+            argument.name for argument, tensor in arguments if producer(tensor) in graph.data_nodes
+        }
         waiting = [node for node in body.node_def if node.op != "Shape"]
-        while ready := [node for node in waiting if any(name.split(":")[0] in carriers for name in node.input)]:
+        while ready := [
+            node for node in waiting if any(name.split(":")[0] in carriers for name in node.input)
+        ]:
             carriers.update(node.name for node in ready)
             waiting = [node for node in waiting if node.name not in carriers]
             yield from ready

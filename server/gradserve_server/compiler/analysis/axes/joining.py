@@ -20,7 +20,9 @@ from gradserve_server.geometry.formulas import Formula, UnknownPlace, only_at
 
 def elementwise(op: Op) -> Layout:
     """Operands are lined up at their last axis, as in NumPy."""
-    operands = sorted(op.data, key=lambda layout: layout.is_input)  # Features before another input that masks them.
+    operands = sorted(
+        op.data, key=lambda layout: layout.is_input
+    )  # Features before another input that masks them.
     axes = []
     for place, size in enumerate(op.shape):
         from_end = len(op.shape) - place
@@ -39,7 +41,9 @@ def concatenate(op: Op) -> Layout:
     axes = []
     for place, size in enumerate(op.shape):
         branches = [layout.axes[place] for layout in op.data]
-        axes.append(_end_to_end(op, branches, place) if place == along else join(op, branches, size))
+        axes.append(
+            _end_to_end(op, branches, place) if place == along else join(op, branches, size)
+        )
     return op.layout(axes)
 
 
@@ -96,7 +100,9 @@ def _smallest_field(op: Op, runs: list[Factor]) -> Factor:
         return Factor(first.size, lost=True)
     if all(op.cells(run) == op.cells(first) for run in tied):
         return first
-    joined = replace(first, cells=Formula(cells.between, tuple(run.cells for run in tied)), blocks=None)
+    joined = replace(
+        first, cells=Formula(cells.between, tuple(run.cells for run in tied)), blocks=None
+    )
     try:
         op.cells(joined)
     except UnknownPlace:
@@ -127,4 +133,6 @@ def _with_tokens(op: Op, piece: Axis, place: int) -> Axis:
     own = next(number for number, layout in enumerate(op.operands) if layout)
     before = sum(op.walk.seen.shapes[tensor][place] for tensor in op.node.input[:own])
     patches = piece[0].patches or piece
-    return (Factor(op.shape[place], patches=patches, leading_tokens=before + piece[0].leading_tokens),)
+    return (
+        Factor(op.shape[place], patches=patches, leading_tokens=before + piece[0].leading_tokens),
+    )

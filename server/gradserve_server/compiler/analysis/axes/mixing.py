@@ -24,7 +24,9 @@ def einsum(op: Op) -> Layout:
             for letter, axis in zip(_spelled_out(term, len(layout.axes)), layout.axes, strict=True):
                 by_letter.setdefault(letter, []).append(axis)
     letters = zip(_spelled_out(result, len(op.shape)), op.shape, strict=True)
-    return op.layout([join(op, by_letter.get(letter, []), size) for letter, size in letters], weighted=True)
+    return op.layout(
+        [join(op, by_letter.get(letter, []), size) for letter, size in letters], weighted=True
+    )
 
 
 def transform_last_axis(op: Op) -> Layout:

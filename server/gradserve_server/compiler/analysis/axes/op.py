@@ -24,7 +24,15 @@ from gradserve_server.compiler.graph.ops import Node
 from gradserve_server.compiler.graph.shape_arithmetic import NotArithmetic, ShapeArithmetic
 from gradserve_server.geometry import cells
 from gradserve_server.geometry.cells import Cells, Move
-from gradserve_server.geometry.formulas import SHAPES, Evaluator, Formula, Number, UnknownPlace, call, only_at
+from gradserve_server.geometry.formulas import (
+    SHAPES,
+    Evaluator,
+    Formula,
+    Number,
+    UnknownPlace,
+    call,
+    only_at,
+)
 
 
 class Walk:
@@ -34,7 +42,9 @@ class Walk:
         self.graph = graph
         self.seen = seen
         self.trial = Evaluator(seen.sample_shapes)
-        self.layouts = {tensor: self._input_layout(place) for place, tensor in enumerate(graph.inputs)}
+        self.layouts = {
+            tensor: self._input_layout(place) for place, tensor in enumerate(graph.inputs)
+        }
         self.outputs_of: dict[str, list[int]] = {}
         """For each op on the inputs' values, the numbers of its outputs that are used."""
         for tensor in sorted(seen.shapes.keys() - self.layouts.keys()):
@@ -57,7 +67,9 @@ class Walk:
     def _input_layout(self, place: int) -> Layout:
         axes = [(Factor(self.seen.batch, BATCH),)]
         for axis, size in enumerate(self.seen.sample_shapes[place]):
-            axes.append((Factor(size, (place, axis), Formula(cells.of_input, (SHAPES, place, axis))),))
+            axes.append(
+                (Factor(size, (place, axis), Formula(cells.of_input, (SHAPES, place, axis))),)
+            )
         return Layout(tuple(axes))
 
     def _shape_of(self, tensor: str) -> list[Number]:
@@ -106,7 +118,9 @@ class Op:
 
     @property
     def channel_axis(self) -> int:
-        is_first = "data_format" in self.node.attr and self.node.attr["data_format"].s.startswith(b"NC")
+        is_first = "data_format" in self.node.attr and self.node.attr["data_format"].s.startswith(
+            b"NC"
+        )
         return 1 if is_first else len(self.shape) - 1
 
     @property
@@ -170,7 +184,9 @@ class Op:
             axes[0] = (Factor(self.walk.seen.batch, BATCH),)
         return self.layout(axes, weighted=True)
 
-    def _leaves_alone(self, move: Callable[..., Move], length: int, arguments: tuple[Any, ...]) -> bool:
+    def _leaves_alone(
+        self, move: Callable[..., Move], length: int, arguments: tuple[Any, ...]
+    ) -> bool:
         """Whether the move changes nothing, at this length or at any other that an input could give."""
         lengths = (length, 2 * length + 1) if self.walk.seen.has_open_sizes else (length,)
         if any(isinstance(argument, Formula) for argument in arguments):

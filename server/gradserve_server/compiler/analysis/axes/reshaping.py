@@ -4,7 +4,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from gradserve_server.compiler.analysis.axes.op import Op
-from gradserve_server.compiler.analysis.layouts import BATCH, Axis, Block, Factor, Layout, size_of, unfollowed
+from gradserve_server.compiler.analysis.layouts import (
+    BATCH,
+    Axis,
+    Block,
+    Factor,
+    Layout,
+    size_of,
+    unfollowed,
+)
 from gradserve_server.geometry import moves
 
 
@@ -31,7 +39,9 @@ def reshape(op: Op) -> Layout:
                 axis.append(factor)
         axes.append(_merged(axis))
     has_batch = any(factor.source == BATCH for axis in axes for factor in axis)
-    if not has_batch and axes[:1] == [(Factor(op.walk.seen.batch, lost=True),)]:  # As after a flat gather.
+    if not has_batch and axes[:1] == [
+        (Factor(op.walk.seen.batch, lost=True),)
+    ]:  # As after a flat gather.
         axes[0] = (Factor(op.walk.seen.batch, BATCH),)
     return replace(op.layout(axes), axes=tuple(axes))
 
@@ -93,5 +103,7 @@ def _merged(factors: list[Factor]) -> Axis:
         elif factor.blocks and factor.blocks == inner.within:
             merged[0] = factor.blocks.of
         else:
-            (merged[0],) = unfollowed((factor,) if factor.source else (factor, inner), factor.size * inner.size)
+            (merged[0],) = unfollowed(
+                (factor,) if factor.source else (factor, inner), factor.size * inner.size
+            )
     return tuple(merged)

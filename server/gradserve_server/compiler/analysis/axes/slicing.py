@@ -5,7 +5,14 @@ from dataclasses import replace
 from typing import Any
 
 from gradserve_server.compiler.analysis.axes.op import Op
-from gradserve_server.compiler.analysis.layouts import Axis, Factor, Layout, as_positions, size_of, unfollowed
+from gradserve_server.compiler.analysis.layouts import (
+    Axis,
+    Factor,
+    Layout,
+    as_positions,
+    size_of,
+    unfollowed,
+)
 from gradserve_server.compiler.graph.shape_arithmetic import strided_index
 from gradserve_server.geometry import moves
 from gradserve_server.geometry.formulas import call
@@ -39,7 +46,9 @@ def full_index(op: Op) -> list[Any]:
 
 def plain_slice(op: Op) -> Layout:
     axes = []
-    for axis, size, start, count in zip(op.axes, op.shape, op.numbers(1), op.numbers(2), strict=True):
+    for axis, size, start, count in zip(
+        op.axes, op.shape, op.numbers(1), op.numbers(2), strict=True
+    ):
         stop = None if op.walk.trial.value(count) == -1 else call(operator.add, start, count)
         axes.append(_cropped(op, axis, size, slice(start, stop, 1)))
     return op.layout(axes)
@@ -91,7 +100,11 @@ def gather(op: Op) -> Layout:
         axes = op.axes
         axes.insert(op.node.attr["axis"].i % len(op.shape), ())
         return op.layout(axes, weighted=True)
-    (place,) = op.named_axes(2, len(source.axes) if source else len(op.shape)) if op.node.op == "GatherV2" else (0,)
+    (place,) = (
+        op.named_axes(2, len(source.axes) if source else len(op.shape))
+        if op.node.op == "GatherV2"
+        else (0,)
+    )
     if source is None:
         if place:
             return op.unknown()

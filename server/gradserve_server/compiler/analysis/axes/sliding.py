@@ -4,7 +4,14 @@ import math
 from dataclasses import replace
 
 from gradserve_server.compiler.analysis.axes.op import Op
-from gradserve_server.compiler.analysis.layouts import Axis, Factor, Layout, as_positions, is_followed, size_of
+from gradserve_server.compiler.analysis.layouts import (
+    Axis,
+    Factor,
+    Layout,
+    as_positions,
+    is_followed,
+    size_of,
+)
 from gradserve_server.compiler.graph import kinds
 from gradserve_server.geometry import moves
 from gradserve_server.geometry.formulas import UnknownPlace
@@ -56,9 +63,13 @@ def space_to_batch(op: Op) -> Layout:
     for number, dilation in enumerate(op.observed(1)):
         place = number + 1
         size = op.shape[place]
-        padded = op.moved(axes[place], size * dilation, moves.pad, *amounts[2 * number : 2 * number + 2])
+        padded = op.moved(
+            axes[place], size * dilation, moves.pad, *amounts[2 * number : 2 * number + 2]
+        )
         run = as_positions(padded)
-        axes[place] = (replace(run, size=size, dilation=dilation),) if run and dilation > 1 else padded
+        axes[place] = (
+            (replace(run, size=size, dilation=dilation),) if run and dilation > 1 else padded
+        )
     return op.layout(axes)
 
 
@@ -70,8 +81,12 @@ def batch_to_space(op: Op) -> Layout:
         place = number + 1
         if _folded_dilation(axes[place]) != dilation:
             return op.unknown()
-        unfolded = tuple(replace(factor, size=factor.size * dilation, dilation=1) for factor in axes[place])
-        axes[place] = op.moved(unfolded, op.shape[place], moves.unpad, *amounts[2 * number : 2 * number + 2])
+        unfolded = tuple(
+            replace(factor, size=factor.size * dilation, dilation=1) for factor in axes[place]
+        )
+        axes[place] = op.moved(
+            unfolded, op.shape[place], moves.unpad, *amounts[2 * number : 2 * number + 2]
+        )
     return op.layout(axes)
 
 
@@ -87,7 +102,9 @@ def space_to_depth(op: Op) -> Layout:
 def depth_to_space(op: Op) -> Layout:
     axes = op.axes
     for place in op.position_axes:
-        axes[place] = op.moved(axes[place], op.shape[place], moves.repeat, op.node.attr["block_size"].i)
+        axes[place] = op.moved(
+            axes[place], op.shape[place], moves.repeat, op.node.attr["block_size"].i
+        )
     axes[op.channel_axis] = ()
     return op.layout(axes)
 
@@ -95,7 +112,9 @@ def depth_to_space(op: Op) -> Layout:
 def pad(op: Op) -> Layout:
     amounts = op.numbers(1)
     margins = zip(op.axes, op.shape, amounts[::2], amounts[1::2], strict=True)
-    return op.layout([op.moved(axis, size, moves.pad, before, after) for axis, size, before, after in margins])
+    return op.layout(
+        [op.moved(axis, size, moves.pad, before, after) for axis, size, before, after in margins]
+    )
 
 
 def resize(op: Op) -> Layout:
@@ -103,7 +122,9 @@ def resize(op: Op) -> Layout:
     counts = op.walk.numbers(op.node.input[1], op.shape[1:3])
     radius = _RADII.get(op.node.op, _WIDEST_RADIUS)
     for place, count in enumerate(counts, 1):
-        axes[place] = op.moved(axes[place], op.shape[place], moves.resize, count, _anchor(op), radius)
+        axes[place] = op.moved(
+            axes[place], op.shape[place], moves.resize, count, _anchor(op), radius
+        )
     return op.layout(axes)
 
 
@@ -147,7 +168,11 @@ def _stepping(op: Op, place: int, dilations: str) -> tuple[int, int, bool]:
     """The stride and the dilation along one axis, and whether the padding is SAME."""
     attributes = op.node.attr
     rates = attributes[dilations].list.i if dilations in attributes else ()
-    return attributes["strides"].list.i[place], rates[place] if rates else 1, attributes["padding"].s == b"SAME"
+    return (
+        attributes["strides"].list.i[place],
+        rates[place] if rates else 1,
+        attributes["padding"].s == b"SAME",
+    )
 
 
 def _folded_dilation(axis: Axis) -> int:

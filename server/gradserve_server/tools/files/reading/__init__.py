@@ -41,7 +41,11 @@ def suffixes(inputs: Sequence[InputInfo]) -> set[str]:
 
 
 def read_samples(
-    path: Path, inputs: Sequence[InputInfo], *, columns: Sequence[str] = (), decimal: str | None = None
+    path: Path,
+    inputs: Sequence[InputInfo],
+    *,
+    columns: Sequence[str] = (),
+    decimal: str | None = None,
 ) -> Iterator[FileSample]:
     """Yields at least one sample, or raises `InvalidArgument` with a message that does not repeat the path.
 
@@ -54,7 +58,9 @@ def read_samples(
                 yield FileSample(sample, index)
         elif len(inputs) > 1:
             names = ", ".join(repr(model_input.name) for model_input in inputs)
-            raise InvalidArgument(f"The model has several inputs. Give it a .npz file with the arrays {names}.")
+            raise InvalidArgument(
+                f"The model has several inputs. Give it a .npz file with the arrays {names}."
+            )
         elif suffix in _IMAGES or (suffix not in _TABLES and inputs[0].accepts_images):
             yield FileSample(path.read_bytes())
         else:

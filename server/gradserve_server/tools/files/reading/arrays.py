@@ -52,7 +52,9 @@ def load(path: Path, names: Sequence[str]) -> list[Array]:
         raise InvalidArgument(f"It is damaged or cut short. ({cause(error)})") from None
     if len(arrays) < len(names):
         wanted = ", ".join(map(repr, names))
-        raise InvalidArgument(f"It holds {_describe_arrays(found)}, but should be a .npz file with {wanted}.")
+        raise InvalidArgument(
+            f"It holds {_describe_arrays(found)}, but should be a .npz file with {wanted}."
+        )
     return [as_array(array) for array in arrays]
 
 
@@ -72,7 +74,9 @@ def _is_batch(array: Array, model_input: InputInfo) -> bool:
     if array.ndim == len(shape) + 1:
         return True
     # A batch may leave out a lone channel: (3, 600) for a model of (600, 1).
-    bare_shape = tuple(size for axis, size in enumerate(shape) if size != 1 or axis in model_input.position_axes)
+    bare_shape = tuple(
+        size for axis, size in enumerate(shape) if size != 1 or axis in model_input.position_axes
+    )
     has_lone_channel = len(bare_shape) == len(shape) - 1
     # With open sizes, (3000, 12) is more likely one sample with the wrong channels than a batch without any.
     has_fixed_sizes = all(bare_shape)

@@ -41,7 +41,9 @@ def check_dates(table: Table) -> None:
     for column in sorted(table.text_columns):
         first, last = first_row[column], last_row[column]
         if _ISO_DATE.match(first) and _ISO_DATE.match(last) and last < first:
-            raise InvalidArgument(f"{table.place(0, column)} is later than the last row. Put the oldest first.")
+            raise InvalidArgument(
+                f"{table.place(0, column)} is later than the last row. Put the oldest first."
+            )
 
 
 def named_columns(table: Table, wanted: Sequence[str]) -> list[int]:
@@ -50,7 +52,9 @@ def named_columns(table: Table, wanted: Sequence[str]) -> list[int]:
     columns = []
     for name in wanted:
         if names.count(name.casefold()) > 1:
-            raise InvalidArgument(f"Several columns are named {quote(name)}. Give their numbers to --columns.")
+            raise InvalidArgument(
+                f"Several columns are named {quote(name)}. Give their numbers to --columns."
+            )
         if name.casefold() in names:
             columns.append(names.index(name.casefold()))
         elif name.isdecimal() and 1 <= int(name) <= table.width:
@@ -64,10 +68,16 @@ def named_columns(table: Table, wanted: Sequence[str]) -> list[int]:
     return columns
 
 
-def channel_columns(table: Table, numeric: list[int], steps: int | None, channels: int | None) -> list[int]:
+def channel_columns(
+    table: Table, numeric: list[int], steps: int | None, channels: int | None
+) -> list[int]:
     """The `numeric` columns, without the times and indices on the left that the model has no channel for."""
     if channels is None:
-        if len(numeric) > 1 and _is_named_as_time(table, numeric[0]) and _first_fall(table, numeric[0]) is None:
+        if (
+            len(numeric) > 1
+            and _is_named_as_time(table, numeric[0])
+            and _first_fall(table, numeric[0]) is None
+        ):
             return numeric[1:]
         return numeric
 
@@ -108,7 +118,9 @@ def _is_named_as_time(table: Table, column: int) -> bool:
 
 
 def _rises(table: Table, column: int) -> bool:
-    return _first_fall(table, column) is None and table.numbers[-1, column] > table.numbers[0, column]
+    return (
+        _first_fall(table, column) is None and table.numbers[-1, column] > table.numbers[0, column]
+    )
 
 
 def _first_fall(table: Table, column: int) -> int | None:

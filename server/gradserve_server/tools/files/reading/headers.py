@@ -55,7 +55,9 @@ def _is_heading(row: list[str], kinds: Kinds, data_kinds: Kinds) -> bool:
         return True
     if Kind.NUMBER in kinds or Kind.TEXT not in kinds:
         return False
-    above_numbers = [cell for cell, kind in zip(row, data_kinds, strict=False) if kind is Kind.NUMBER]
+    above_numbers = [
+        cell for cell, kind in zip(row, data_kinds, strict=False) if kind is Kind.NUMBER
+    ]
     is_garbled_data = bool(above_numbers) and all(map(cells.is_garbled_number, above_numbers))
     return not is_garbled_data
 
@@ -91,7 +93,9 @@ def _choose_names(headings: list[list[str]], width: int, separator: str) -> list
         return len(heading) == width, len(set(heading))
 
     names = max(reversed(headings), key=likeness_to_names)
-    if cells.is_counting(names):  # They would be mistaken for the numbers that --columns takes, which start at 1.
+    if cells.is_counting(
+        names
+    ):  # They would be mistaken for the numbers that --columns takes, which start at 1.
         return []
     if len(names) == width:
         return names

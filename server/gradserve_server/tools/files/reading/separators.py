@@ -18,13 +18,21 @@ _WORD_IN_FIRST_TAB_CELL = re.compile(r"[^\t]*[A-Za-z]{2}[^\t]*\t")
 _COMMA_BETWEEN_NUMBERS = re.compile(r",[0-9]+,|,[-+]")
 
 
-def find_separator(lines: Sequence[Line], probes: Sequence[Line], *, decimal: str | None, single_channel: bool) -> str:
+def find_separator(
+    lines: Sequence[Line], probes: Sequence[Line], *, decimal: str | None, single_channel: bool
+) -> str:
     """The separator that makes the most numbers of `probes`, which are a few lines of data.
 
     `csv.Sniffer` cannot do this: it takes decimal commas for separators.
     """
-    present = [separator for separator in SEPARATORS if any(separator in line.text.strip() for line in probes)]
-    best = max(present, key=lambda separator: _count_numeric_characters(probes, separator), default=_TAB)
+    present = [
+        separator
+        for separator in SEPARATORS
+        if any(separator in line.text.strip() for line in probes)
+    ]
+    best = max(
+        present, key=lambda separator: _count_numeric_characters(probes, separator), default=_TAB
+    )
     if best != ",":
         return best
     if decimal == "." or (decimal is None and not single_channel):

@@ -82,7 +82,11 @@ def _time_runs_across(rows: int, columns: int, steps: int | None, channels: int 
 
 
 def _read_down(
-    table: Table, numeric: list[int], steps: int | None, channels: int | None, columns: Sequence[str]
+    table: Table,
+    numeric: list[int],
+    steps: int | None,
+    channels: int | None,
+    columns: Sequence[str],
 ) -> Series:
     """Reads a table with a row for each step, as (step, channel)."""
     if _first_row_numbers_the_columns(table, numeric, steps):
@@ -90,7 +94,9 @@ def _read_down(
     if columns:
         chosen = named_columns(table, columns)
         if channels and len(chosen) != channels:
-            raise InvalidArgument(f"--columns names {len(chosen)} columns, but the model takes {channels} channels.")
+            raise InvalidArgument(
+                f"--columns names {len(chosen)} columns, but the model takes {channels} channels."
+            )
     else:
         chosen = channel_columns(table, numeric, steps, channels)
     values = table.finite_values(chosen)
@@ -104,7 +110,9 @@ def _read_down(
     return Series(values, tuple(table.names[column] for column in chosen))
 
 
-def _read_across(table: Table, numeric: list[int], steps: int | None, channels: int | None) -> Series:
+def _read_across(
+    table: Table, numeric: list[int], steps: int | None, channels: int | None
+) -> Series:
     """Reads a table with a row for each channel, as (step, channel)."""
     rows = range(len(table.numbers))
     values = table.finite_values(numeric)

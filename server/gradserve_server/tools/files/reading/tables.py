@@ -65,7 +65,9 @@ class Table:
         column = columns[position]
         cell = self.cell(row, column)
         problem = f"holds {quote(cell)}, which is not a finite number" if cell else "is empty"
-        raise InvalidArgument(f"{self.place(row, column)} {problem}. Every step needs a value for each channel.")
+        raise InvalidArgument(
+            f"{self.place(row, column)} {problem}. Every step needs a value for each channel."
+        )
 
     def without_first_row(self) -> "Table":
         return dataclasses.replace(self, numbers=self.numbers[1:], lines=self.lines[1:])
@@ -108,7 +110,9 @@ def parse(text: str, *, decimal: str | None, single_channel: bool) -> Table:
         lines=lines,
     )
     _refuse_mixed_decimal_marks(table, decimal)
-    if decimal is None and separator != ";":  # Semicolons are chosen where the comma marks decimals.
+    if (
+        decimal is None and separator != ";"
+    ):  # Semicolons are chosen where the comma marks decimals.
         _refuse_grouped_thousands(table)
     return table
 
@@ -131,7 +135,9 @@ def _usual_kinds(probes: list[Line], separator: str) -> Kinds:
     usual = statistics.mode(kinds)
     if Kind.NUMBER not in usual:
         example = probes[kinds.index(usual)]
-        raise InvalidArgument(f"It holds no rows of numbers. Row {example.number} is {quote(example.text)}.")
+        raise InvalidArgument(
+            f"It holds no rows of numbers. Row {example.number} is {quote(example.text)}."
+        )
     return usual
 
 
@@ -147,7 +153,9 @@ def _find_text_columns(probes: list[Line], separator: str, data_kinds: Kinds) ->
     return frozenset(columns)
 
 
-def _refuse_mostly_absent_cells(lines: list[Line], separator: str, width: int, characters: int) -> None:
+def _refuse_mostly_absent_cells(
+    lines: list[Line], separator: str, width: int, characters: int
+) -> None:
     """Keeps memory in proportion to the file where a very wide line stands among many short ones."""
     if len(lines) * width <= _MAX_CELLS_PER_CHARACTER * characters:
         return
@@ -205,7 +213,9 @@ def _refuse_mixed_decimal_marks(table: Table, decimal: str | None) -> None:
 def _refuse_grouped_thousands(table: Table) -> None:
     """Refuses a table in which every number with a comma looks like `1,234`."""
     first = next(_numbers_with_mark(table, ","), None)
-    if first and all(_GROUPED_THOUSANDS.fullmatch(cell) for _, _, cell in _numbers_with_mark(table, ",")):
+    if first and all(
+        _GROUPED_THOUSANDS.fullmatch(cell) for _, _, cell in _numbers_with_mark(table, ",")
+    ):
         row, column, cell = first
         raise InvalidArgument(
             f"{table.place(row, column)} holds {quote(cell)}, whose comma could mark decimals or thousands. "
