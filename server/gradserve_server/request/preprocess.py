@@ -4,29 +4,30 @@ import math
 from typing import Literal
 
 import numpy as np
-import tensorflow as tf
 from PIL import Image
 
 from gradserve.results import Array, Box
 from gradserve_server.compiler.analysis.analyse import looks_like_pixel_scaling
 from gradserve_server.errors import LoadError
+from gradserve_server.request import resizing
 from gradserve_server.settings import Preprocessing
 
-# A thin strip would take gigabytes once resized. Past this many crops' worth of pixels, only the crop is computed,
-# which rounds a little differently.
+# A thin strip would take gigabytes once resized. Past this many crops' worth of pixels, only the
+# crop is computed, which rounds a little differently.
 _MOST_CROPS_RESIZED = 16
 
 
 class ResizeThenCrop(Preprocessing, frozen=True):
-    """The preprocessing of timm and transformers: Pillow resizes the whole image, and its centre is kept.
+    """The preprocessing of timm and transformers: resize with Pillow, then keep the centre.
 
-    `Preprocessing` crops first, to whole pixels of the original, which shifts and scales the result a little.
+    `Preprocessing` crops first, to whole pixels of the original, which shifts and scales the
+    result a little.
     """
 
     resized: tuple[int, int]
     """The height and width before the crop."""
     crop_mode: Literal["center", "squash", "border"]
-    """timm's `crop_mode`: the image keeps its shape and covers `resized`, is stretched to it, or is padded to it."""
+    """As in timm: the image covers `resized`, is stretched to it, or is padded to it."""
     rounds_margin: bool
     """Half of an odd margin is rounded to even by timm, and down by transformers."""
 
@@ -54,32 +55,23 @@ class ResizeThenCrop(Preprocessing, frozen=True):
 
 
 class Preprocessor:
-    """Works on samples whose channels come last."""
+    """Crops, resizes and rescales samples whose channels come last."""
 
     def __init__(self, settings: Preprocessing, channels: int | None) -> None:
-        for key in ("scale", "mean", "std"):
-            if (count := np.size(getattr(settings, key))) not in (1, channels):
-                raise LoadError(
-                    f"preprocessing.{key} has {count} values, but the input has {channels} channels."
-                )
-        if settings.channel_order == "bgr" and channels != 3:
-            raise LoadError(
-                f"preprocessing.channel_order is 'bgr', but the input has {channels} channels, not 3."
-            )
+        _check_channels(settings, channels)
         if isinstance(settings, ResizeThenCrop):
             _refuse_padding(settings)
         self.settings = settings
-        gain, offset = (
-            np.divide(settings.scale, settings.std),
-            -np.divide(settings.mean, settings.std),
-        )
-        self._gain, self._offset = (
-            np.atleast_1d(one).astype(np.float32) for one in np.broadcast_arrays(gain, offset)
-        )
+        # (value * scale - mean) / std is value * gain + offset.
+        gain = np.divide(settings.scale, settings.std)
+        offset = -np.divide(settings.mean, settings.std)
+        gain, offset = np.broadcast_arrays(gain, offset)
+        self._gain = np.atleast_1d(gain).astype(np.float32)
+        self._offset = np.atleast_1d(offset).astype(np.float32)
         self.changes_values = bool((self._gain != 1).any() or self._offset.any())
-        self.rescales_pixels = looks_like_pixel_scaling(
-            self._offset, 255 * self._gain + self._offset
-        )
+        black = self._offset
+        white = 255 * self._gain + self._offset
+        self.rescales_pixels = looks_like_pixel_scaling(black, white)
 
     def fit(self, pixels: Array, size: tuple[int, int]) -> tuple[Array, Box]:
         """Crops and resizes. Returns the part of `pixels` that was kept, too."""
@@ -87,33 +79,58 @@ class Preprocessor:
             return _resize_then_crop(self.settings, pixels, size)
         height, width = pixels.shape[:2]
         box = Box(0, 0, width, height)
-        if fraction := self.settings.crop:
-            rows = max(int(min(height, width * size[0] / size[1]) * fraction), 1)
-            columns = max(int(min(width, height * size[1] / size[0]) * fraction), 1)
-            box = Box((width - columns) // 2, (height - rows) // 2, columns, rows)
-            pixels = pixels[box.y : box.y + rows, box.x : box.x + columns]
-        if pixels.shape[:2] != size:
-            # TensorFlow's kernels, as in training: OpenCV's cubic differs, and it rounds to 8 bits.
-            with tf.device("CPU:0"):
-                pixels = (
-                    pixels if pixels.dtype == np.uint8 else pixels.astype(np.float32, copy=False)
-                )
-                pixels = tf.image.resize(
-                    pixels, size, self.settings.interpolation, antialias=self.settings.antialias
-                ).numpy()
-        return pixels, box
+        if self.settings.crop:
+            box = _central_box(height, width, size, self.settings.crop)
+            pixels = pixels[box.y : box.y + box.height, box.x : box.x + box.width]
+        if pixels.shape[:2] == size:
+            return pixels, box
+        if pixels.dtype != np.uint8:
+            pixels = pixels.astype(np.float32, copy=False)
+        resized = resizing.resize(
+            pixels,
+            size,
+            self.settings.interpolation,
+            antialias=self.settings.antialias,
+        )
+        return resized, box
 
     def rescale(self, sample: Array) -> Array:
+        """Puts the channels in the model's order, and applies `scale`, `mean` and `std`."""
         if self.settings.channel_order == "bgr":
             sample = sample[..., ::-1]
         if not self.changes_values:
             return sample
         # NumPy is slow to broadcast along a short last axis, so whole rows are scaled at once.
-        repeats = sample.shape[-2] if sample.ndim > 2 and len(self._gain) > 1 else 1
+        repeats = 1
+        if sample.ndim > 2 and len(self._gain) > 1:
+            repeats = sample.shape[-2]
         rows = sample.astype(np.float32, order="C").reshape(-1, sample.shape[-1] * repeats)
         rows *= np.tile(self._gain, repeats)
         rows += np.tile(self._offset, repeats)
         return rows.reshape(sample.shape)
+
+
+def _check_channels(settings: Preprocessing, channels: int | None) -> None:
+    """Raises LoadError if the settings are meant for another number of channels."""
+    for key in ("scale", "mean", "std"):
+        count = np.size(getattr(settings, key))
+        if count not in (1, channels):
+            raise LoadError(
+                f"preprocessing.{key} has {count} values, but the input has {channels} channels."
+            )
+    if settings.channel_order == "bgr" and channels != 3:
+        raise LoadError(
+            f"preprocessing.channel_order is 'bgr', but the input has {channels} channels, not 3."
+        )
+
+
+def _central_box(height: int, width: int, size: tuple[int, int], fraction: float) -> Box:
+    """Returns the largest central box with the proportions of `size`, scaled by `fraction`."""
+    most_rows = min(height, width * size[0] / size[1])
+    most_columns = min(width, height * size[1] / size[0])
+    rows = max(int(most_rows * fraction), 1)
+    columns = max(int(most_columns * fraction), 1)
+    return Box((width - columns) // 2, (height - rows) // 2, columns, rows)
 
 
 def _refuse_padding(settings: ResizeThenCrop) -> None:
