@@ -1,38 +1,13 @@
-"""The flags of the commands that call a running server, and the connection that they describe."""
+"""The connection to a running server that a command's flags describe."""
 
 import argparse
-from pathlib import Path
 
 import grpc
 
-from gradserve.client import DEFAULT_ADDRESS
 from gradserve_server.errors import LoadError
 from gradserve_server.text_files import read_text, read_tokens
 
 DEFAULT_METRICS_ADDRESS = "127.0.0.1:9464"
-
-
-def flags() -> argparse.ArgumentParser:
-    parent = argparse.ArgumentParser(add_help=False)
-    group = parent.add_argument_group("the server")
-    group.add_argument(
-        "--address", default=DEFAULT_ADDRESS, metavar="HOST:PORT", help="default: %(default)s"
-    )
-    group.add_argument(
-        "--model", default="", metavar="NAME", help="default: the server's only model"
-    )
-    group.add_argument(
-        "--token-file", type=Path, metavar="FILE", help="send the first token in this file"
-    )
-    group.add_argument("--tls", action="store_true", help="use TLS, trusting the usual authorities")
-    group.add_argument(
-        "--tls-ca", type=Path, metavar="FILE", help="use TLS, trusting these certificates, as PEM"
-    )
-    group.add_argument(
-        "--tls-cert", type=Path, metavar="FILE", help="use mutual TLS with this certificate chain"
-    )
-    group.add_argument("--tls-key", type=Path, metavar="FILE", help="its private key, as PEM")
-    return parent
 
 
 def token(arguments: argparse.Namespace) -> str | None:

@@ -1,13 +1,17 @@
-"""The flags of `gradserve explain`, apart from the command so that `--help` loads none of its libraries."""
+"""The flags of `gradserve explain`."""
 
 import argparse
 from pathlib import Path
 
 from gradserve.endpoint import DEFAULT_TIMEOUT
 from gradserve.options import Target
+from gradserve_server.cli.flags import common
+
+HELP = "write maps and pictures for files"
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
+    common.add_connection_flags(parser)
     parser.add_argument(
         "files",
         nargs="+",
@@ -46,7 +50,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         help="of the .npy map; default: %(default)s",
     )
 
-    add_table_flags(parser)
+    common.add_table_flags(parser)
 
     add = parser.add_argument_group("what to explain").add_argument
     add(
@@ -103,30 +107,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--preprocessed", action="store_true", help="skip the model's preprocessing")
 
 
-def add_table_flags(parser: argparse.ArgumentParser) -> None:
-    """The keywords of `read_samples`."""
-    add = parser.add_argument_group("CSV and TSV files").add_argument
-    add(
-        "--columns",
-        type=_names,
-        default=(),
-        metavar="A,B,...",
-        help="the channels in order, by name or number from 1",
-    )
-    add(
-        "--decimal",
-        choices=[".", ","],
-        metavar="MARK",
-        help="'.' or ',', for a file that could be read both ways",
-    )
-
-
 def _target(text: str) -> Target:
     return int(text) if text.isdecimal() else text
-
-
-def _names(text: str) -> list[str]:
-    return [name.strip() for name in text.split(",")]
 
 
 def _pixels(text: str) -> int:

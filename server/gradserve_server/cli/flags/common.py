@@ -1,0 +1,75 @@
+"""The flags and value types that several commands share."""
+
+import argparse
+from collections.abc import Callable
+from pathlib import Path
+
+from gradserve.client import DEFAULT_ADDRESS
+
+SOURCE_HELP = (
+    "a .keras or .h5 file, a model.json with its weights, a SavedModel folder, a keras-hub preset "
+    "such as hf://timm/resnet50.a1_in1k, or module:function"
+)
+
+
+def add_model_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--config", type=Path, metavar="FILE.toml", help="models and their settings"
+    )
+    parser.add_argument(
+        "--trust-code",
+        action="store_true",
+        help="let the sources named here run the code stored in them",
+    )
+
+
+def add_connection_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("the server")
+    group.add_argument(
+        "--address", default=DEFAULT_ADDRESS, metavar="HOST:PORT", help="default: %(default)s"
+    )
+    group.add_argument(
+        "--model", default="", metavar="NAME", help="default: the server's only model"
+    )
+    group.add_argument(
+        "--token-file", type=Path, metavar="FILE", help="send the first token in this file"
+    )
+    group.add_argument("--tls", action="store_true", help="use TLS, trusting the usual authorities")
+    group.add_argument(
+        "--tls-ca", type=Path, metavar="FILE", help="use TLS, trusting these certificates, as PEM"
+    )
+    group.add_argument(
+        "--tls-cert", type=Path, metavar="FILE", help="use mutual TLS with this certificate chain"
+    )
+    group.add_argument("--tls-key", type=Path, metavar="FILE", help="its private key, as PEM")
+
+
+def add_table_flags(parser: argparse.ArgumentParser) -> None:
+    """The keywords of `read_samples`."""
+    add = parser.add_argument_group("CSV and TSV files").add_argument
+    add(
+        "--columns",
+        type=_names,
+        default=(),
+        metavar="A,B,...",
+        help="the channels in order, by name or number from 1",
+    )
+    add(
+        "--decimal",
+        choices=[".", ","],
+        metavar="MARK",
+        help="'.' or ',', for a file that could be read both ways",
+    )
+
+
+def _names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",")]
+
+
+def between(kind: Callable[[str], float], least: float, most: float) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not least <= (value := kind(text)) <= most:
+            raise argparse.ArgumentTypeError(f"must be from {least} to {most}, but got {text}")
+        return value
+
+    return number

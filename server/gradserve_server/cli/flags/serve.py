@@ -1,0 +1,60 @@
+"""The flags of `gradserve serve`."""
+
+import argparse
+from pathlib import Path
+
+from gradserve.client import DEFAULT_ADDRESS
+from gradserve_server.cli import connection
+from gradserve_server.cli.flags import common
+
+HELP = "serve models"
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    common.add_model_flags(parser)
+    parser.add_argument(
+        "models", nargs="*", metavar="NAME=SOURCE", help=f"SOURCE is {common.SOURCE_HELP}"
+    )
+    parser.add_argument(
+        "--listen", default=DEFAULT_ADDRESS, metavar="HOST:PORT", help="default: %(default)s"
+    )
+    parser.add_argument(
+        "--metrics-listen",
+        default=connection.DEFAULT_METRICS_ADDRESS,
+        metavar="HOST:PORT",
+        help="default: %(default)s",
+    )
+
+    parser.add_argument(
+        "--repository",
+        type=Path,
+        metavar="DIR",
+        help="serve DIR/NAME/VERSION/, and follow its changes",
+    )
+    parser.add_argument(
+        "--tls-cert", type=Path, metavar="FILE", help="the server's certificate chain, as PEM"
+    )
+    parser.add_argument("--tls-key", type=Path, metavar="FILE", help="its private key, as PEM")
+    parser.add_argument(
+        "--tls-client-ca",
+        type=Path,
+        metavar="FILE",
+        help="require client certificates signed by these",
+    )
+    parser.add_argument(
+        "--token-file",
+        type=Path,
+        metavar="FILE",
+        help="require one of these bearer tokens, one a line",
+    )
+    parser.add_argument(
+        "--allow-unauthenticated",
+        action="store_true",
+        help="listen beyond loopback without tokens or mutual TLS",
+    )
+    parser.add_argument(
+        "--log-format", choices=["text", "json"], default="text", help="default: %(default)s"
+    )
+    parser.add_argument(
+        "--log-requests", action="store_true", help="log each request's id, model, code and time"
+    )
