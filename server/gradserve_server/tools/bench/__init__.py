@@ -1,0 +1,1 @@
+"""The parts of `gradserve bench`: its request, its measurement and its report."""
