@@ -1,7 +1,8 @@
-"""Each method's map from a real gradserve server against pytorch-grad-cam's, on the same weights and input.
+"""Each method's map from a gradserve server against pytorch-grad-cam's, on equal weights and input.
 
-Three differences are printed. The first is of the maps as each side returns them. The second scales ours from minimum
-to maximum, as the library does. The third gives its map our definition and scaling, and must be rounding alone.
+Three differences are printed. The first is of the maps as each side returns them. The second scales
+ours from minimum to maximum, as the library does. The third gives its map our definition and
+scaling, and must be rounding alone.
 """
 
 import argparse
@@ -41,7 +42,8 @@ def compare(methods, client, peer):
         int(np.where(logits < min(logits.max(), 0), logits, -np.inf).argmax()),
     ]
     print(
-        f"{'Stage':7}{'Logit':7}{'Method':13}{'Returned':10}{'Min-max':10}{'Aligned':10}Definition changed"
+        f"{'Stage':7}{'Logit':7}{'Method':13}"
+        f"{'Returned':10}{'Min-max':10}{'Aligned':10}Definition changed"
     )
     for (stage, layer), target, method in itertools.product(LAYERS.items(), targets, methods):
         ours = client.explain(
@@ -58,7 +60,8 @@ def compare(methods, client, peer):
         disagreements += not agrees
         figures = "".join(f"{gap:<10.1e}" for gap in gaps)
         print(
-            f"{stage:<7}{logits[target]:<7.2f}{method:13}{figures}{change}{'' if agrees else ' DISAGREES'}",
+            f"{stage:<7}{logits[target]:<7.2f}{method:13}{figures}{change}"
+            f"{'' if agrees else ' DISAGREES'}",
             flush=True,
         )
     return disagreements

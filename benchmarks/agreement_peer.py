@@ -27,7 +27,7 @@ def network(name):
 
 
 def maps(name, image, stage, method, target):
-    """Returns the library's map, the same under gradserve's definition, and the name of what that changed."""
+    """Returns the library's map, the same under gradserve's definition, and what that changed."""
     model, batch = network(name), torch.from_numpy(image)[None].permute(0, 3, 1, 2)
     explainer = CLASSES[method](model, [getattr(model, f"layer{stage}")[-1]])
     signed_map, seen = explainer.get_cam_image, {}
@@ -42,7 +42,8 @@ def maps(name, image, stage, method, target):
     *context, activations, gradients, _ = seen["arguments"]
     signed, change = seen["signed"], ""
     if method == "gradcam++":
-        # The library adds 1e-6 to 2g² + g³·ΣA. Scaling g up and A down by k changes nothing but that, by 1/k².
+        # The library adds 1e-6 to 2g² + g³·ΣA.
+        # Scaling g up and A down by k changes nothing but that, by 1/k².
         k = np.float64(2**40)
         signed, change = signed_map(*context, activations / k, gradients * k, False), "epsilon"
     elif method == "ablationcam" and explainer.outputs[0, target] < 0:
@@ -51,7 +52,8 @@ def maps(name, image, stage, method, target):
         signed, change = -signed, "eigenvector's sign"
     positive = np.float32(np.maximum(signed[0], 0))
     size = image.shape[1::-1]
-    # The maps above are the library's only if its own last steps turn the recorded one into what it returned.
+    # The maps above are the library's only if its own last steps turn
+    # the recorded one into what it returned.
     assert np.array_equal(
         scale_cam_image(scale_cam_image(np.maximum(seen["signed"], 0), size))[0], returned
     )

@@ -14,7 +14,10 @@ SIDE, DISC, RADIUS = 256, (174, 110), 18
 
 
 def unpadded_model() -> keras.Model:
-    """Six blocks of a 3x3 convolution and pooling, with Keras's default padding. It responds to brightness."""
+    """Six blocks of a 3x3 convolution and pooling, with Keras's default padding.
+
+    It responds to brightness.
+    """
     averaging = keras.initializers.Constant(1 / 9)
     blocks = []
     for block in range(1, 7):

@@ -105,12 +105,13 @@ def resnet(folder):
         ours = interleaved_medians({"": partial(explain, method="ablationcam")}, 1)[""] / 1000
     whole = ablation_through_the_network()
     print(
-        f"  ablationcam: {ours:.2f} s, {whole / ours:.0f}x faster than {whole:.0f} s through the whole network"
+        f"  ablationcam: {ours:.2f} s, "
+        f"{whole / ours:.0f}x faster than {whole:.0f} s through the whole network"
     )
 
 
 def ablation_through_the_network():
-    """Seconds for all 2,048 channels, scaled up from those timed, at the best of three batch sizes."""
+    """Seconds for all 2,048 channels, scaled up from those timed, at the best of 3 batch sizes."""
     model = keras_hub.models.ImageClassifier.from_preset(RESNET)
     run = tf.function(
         lambda images, kept: model.output_dense(model.pooler(model.backbone(images) * kept))

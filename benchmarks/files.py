@@ -1,4 +1,4 @@
-"""`gradserve explain` on a folder of files, start-up included, against a bare stream of the same data.
+"""`gradserve explain` on a folder, start-up included, against a bare stream of the same data.
 
 Run as `python -m benchmarks.files`. The ECG model needs GRADSERVE_TEST_DATA.
 """
@@ -44,7 +44,7 @@ def write_photos(folder, count):
 
 
 def write_ecgs(folder, count):
-    """Synthetic beats, each a P, an R and a T wave: four seconds of twelve leads at 500 Hz, in mV."""
+    """Synthetic beats, each a P, an R and a T wave: 4 seconds of 12 leads at 500 Hz, in mV."""
     random = np.random.default_rng(0)
     seconds = np.arange(2000)[:, None] / 500
     for number in range(count):

@@ -1,6 +1,7 @@
-"""Runs what `gpu_export` wrote through JAX: checks the maps, and times them against a prediction and PyTorch.
+"""Runs what `gpu_export` wrote through JAX.
 
-It needs JAX, NumPy and PyTorch, and fails if an answer in float32 is not the CPU's.
+It checks the maps, and times them against a prediction and PyTorch. It needs JAX, NumPy and
+PyTorch, and fails if an answer in float32 is not the CPU's.
 """
 
 import os
@@ -23,7 +24,8 @@ from benchmarks.timing import interleaved_medians
 
 TOLERANCE = 1e-4
 MAX_OVER_FORWARD = 1.1
-# The map is further work, so below this XLA has compiled the prediction badly, and the ratio would flatter.
+# The map is further work, so below this XLA has compiled the prediction badly,
+# and the ratio would flatter.
 MIN_OVER_FORWARD = 0.9
 MIN_OVER_PYTORCH = 2  # At a batch of 1.
 
@@ -56,11 +58,14 @@ def replay(bundle, device, batches, seconds):
     on_gpu = device.platform == "gpu"
     rival = HookedGradCam(weights, "cuda" if on_gpu else "cpu")
     print(
-        f"{'Seeded' if manifest['seeded'] else 'Trained'} weights, exported by TensorFlow {manifest['tensorflow']}.\n"
+        f"{'Seeded' if manifest['seeded'] else 'Trained'} weights, "
+        f"exported by TensorFlow {manifest['tensorflow']}.\n"
     )
     print(
-        "| TF32 | Batch | Map error | PyTorch's | Classes changed | gradserve, ms | Forward only | PyTorch "
-        f"| Over forward only (at most {MAX_OVER_FORWARD}) | Speed-up on PyTorch ({MIN_OVER_PYTORCH} at batch 1) |"
+        "| TF32 | Batch | Map error | PyTorch's | Classes changed "
+        "| gradserve, ms | Forward only | PyTorch "
+        f"| Over forward only (at most {MAX_OVER_FORWARD}) "
+        f"| Speed-up on PyTorch ({MIN_OVER_PYTORCH} at batch 1) |"
     )
     print("|---" * 10 + "|")
 
@@ -122,7 +127,8 @@ def main():
     device = jax.devices("cpu" if arguments.cpu else "gpu")[0]
     torch.backends.cudnn.benchmark = True
     print(
-        f"{device.device_kind}, JAX {jax.__version__}, PyTorch {torch.__version__}. Times include transfers."
+        f"{device.device_kind}, JAX {jax.__version__}, PyTorch {torch.__version__}. "
+        "Times include transfers."
     )
     wrong = 0
     for name in arguments.models:

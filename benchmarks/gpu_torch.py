@@ -1,4 +1,4 @@
-"""The rival in `gpu_replay`: the same ResNet with the same weights in PyTorch, and Grad-CAM by a hook."""
+"""The rival in `gpu_replay`: the same ResNet and weights in PyTorch, and Grad-CAM by a hook."""
 
 import itertools
 
@@ -38,7 +38,10 @@ class Block(nn.Module):
 
 
 class HookedGradCam:
-    """It is as fast as a hook can be: autograd records nothing before the layer, and no weight gets a gradient."""
+    """Grad-CAM by a hook, as fast as a hook can be.
+
+    Autograd records nothing before the layer, and no weight gets a gradient.
+    """
 
     def __init__(self, weights, device):
         blocks = [
@@ -61,7 +64,7 @@ class HookedGradCam:
         self._activations = activations.requires_grad_()
 
     def __call__(self, images):
-        """From (batch, channel, height, width) on the host to the maps and the outputs, on the host."""
+        """From (batch, channel, height, width) to the maps and the outputs, all on the host."""
         logits = self._network(torch.from_numpy(images).to(self._device))
         (gradients,) = torch.autograd.grad(logits.max(dim=1).values.sum(), self._activations)
         with torch.no_grad():

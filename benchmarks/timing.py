@@ -8,7 +8,10 @@ TURN_SECONDS = 0.3
 
 
 def turn(call):
-    """Returns the seconds of each call in a turn. The first, which finds the caches cold, is not counted."""
+    """Returns the seconds of each call in a turn.
+
+    The first, which finds the caches cold, is not counted.
+    """
     call()
     times, end = [], time.perf_counter() + TURN_SECONDS
     while (start := time.perf_counter()) < end or not times:
@@ -19,7 +22,10 @@ def turn(call):
 
 
 def settle():
-    """Thread pools spin for a while after their work. This waits until ours leave the cores to the next side."""
+    """Waits until our thread pools leave the cores to the next side.
+
+    They spin for a while after their work.
+    """
     for _ in range(30):
         before = time.process_time()
         time.sleep(0.03)
@@ -28,7 +34,7 @@ def settle():
 
 
 def in_turns(turns, seconds):
-    """Goes round `turns`, at least once, until the time is up. Joins the lists that each returns."""
+    """Goes round `turns`, at least once, until the time is up. Joins the lists that each gives."""
     results = {name: [] for name in turns}
     end = time.monotonic() + seconds
     while True:

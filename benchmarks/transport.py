@@ -1,4 +1,7 @@
-"""Why the server is asyncio: both kinds of gRPC server with an empty handler, and with idle streams open."""
+"""Why the server is asyncio.
+
+Times both kinds of gRPC server with an empty handler, and with idle streams open.
+"""
 
 import asyncio
 import multiprocessing

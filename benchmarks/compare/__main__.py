@@ -54,7 +54,8 @@ def measure(name, wanted, seconds):
         except (WorkerError, WrongAnswer, gradserve.Error) as error:
             found["failures"][title] = str(error)
         print(
-            f"{name}, {title}: {found['failures'].get(title, 'done')} ({time.monotonic() - began:.0f} s)",
+            f"{name}, {title}: {found['failures'].get(title, 'done')} "
+            f"({time.monotonic() - began:.0f} s)",
             flush=True,
         )
 

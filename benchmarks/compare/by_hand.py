@@ -1,4 +1,4 @@
-"""What a team would write for itself in TensorFlow: compiled functions, and a threaded gRPC server around one."""
+"""What a team would write in TensorFlow: compiled functions, and a threaded gRPC server."""
 
 import functools
 from concurrent.futures import ThreadPoolExecutor

@@ -1,4 +1,7 @@
-"""Builds a model with live weights, and works out the answer that every side must give. Runs in a worker."""
+"""Builds a model with live weights, and works out the answer that every side must give.
+
+It runs in a worker.
+"""
 
 import functools
 import math
@@ -19,7 +22,10 @@ PHOTO = ROOT / "server/gradserve_server/cli/chelsea.png"
 
 
 def build(name, path):
-    """Saves a flat model that gives logits. Returns the case: all that the sides need, and the right answer."""
+    """Saves a flat model that gives logits.
+
+    Returns the case: all that the sides need, and the right answer.
+    """
     model, sample = {RESNET: _timm_resnet, SERIES: _series}.get(name, _application)(name)
     layer = last_feature_map(model)
     expected = gradcam(model, sample, layer)
@@ -96,7 +102,10 @@ def _application(name):
 
 
 def _flops(model):
-    """Of the plain convolutions and dense layers, done directly: two for each weight at each position."""
+    """Counts the operations of the plain convolutions and dense layers, done directly.
+
+    There are two for each weight at each position.
+    """
     counted = [
         layer
         for layer in model.layers

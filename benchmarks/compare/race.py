@@ -1,4 +1,7 @@
-"""One sample at a time: gradserve over gRPC, in turns with rivals that each time their own call in process."""
+"""One sample at a time: gradserve over gRPC, in turns with rivals.
+
+Each rival times its own call in process.
+"""
 
 import functools
 import queue

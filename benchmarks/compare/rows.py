@@ -7,7 +7,8 @@ OURS = "gradserve"
 RESNET = "timm-ResNet50"
 SERIES = "Conv1D"
 MOBILE = ("MobileNetV2", "EfficientNetB0")
-# Any name in keras.applications will do. Nothing in gradserve was tuned for speed on these families.
+# Any name in keras.applications will do.
+# Nothing in gradserve was tuned for speed on these families.
 SIX = ("DenseNet121", "InceptionV3", "Xception", "NASNetMobile", "ConvNeXtTiny", "VGG16")
 
 MATRIX_SIZE = 2048

@@ -11,7 +11,7 @@ _calls = {}
 
 
 def prepare(name, module, case):
-    """Returns how far the side's answer is from the right one, as a share of that one's largest value.
+    """Returns how far the side's answer is from the right one, as a share of that one's peak.
 
     A side is a function from the case to a call and what that call should return.
     """

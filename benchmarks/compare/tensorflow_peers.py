@@ -1,4 +1,7 @@
-"""The TensorFlow libraries, on the very file that gradserve serves. Each is told the class, and built once."""
+"""The TensorFlow libraries, on the very file that gradserve serves.
+
+Each is told the class, and built once.
+"""
 
 import keras
 import numpy as np
@@ -20,7 +23,8 @@ def xplique(case):
     def explain():
         return min_max(explainer.explain(batch, one_hot).numpy()[0, ..., 0])
 
-    explain()  # If it cannot run this model, the report should give its words and not those of the line below.
+    # If it cannot run this model, the report should give its words and not those of the last line.
+    explain()
     return explain, min_max(
         tf.image.resize(case["coarse"][..., None], batch.shape[1:-1], "bicubic").numpy()[..., 0]
     )

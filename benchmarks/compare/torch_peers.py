@@ -1,4 +1,7 @@
-"""The PyTorch libraries, each built once and told the class: as their docs show, and with the model tuned for speed."""
+"""The PyTorch libraries, each built once and told the class.
+
+Each runs as its docs show, and with the model tuned for speed.
+"""
 
 import functools
 
@@ -15,7 +18,10 @@ TORCHVISION_NAMES = {"MobileNetV2": "mobilenet_v2", "EfficientNetB0": "efficient
 
 
 def set_up(case, tuned):
-    """Returns the model, the layer, the input, the class, and the right map at the layer's resolution."""
+    """Returns the model, the layer, the input, the class, and the right map.
+
+    The map is at the layer's resolution.
+    """
     batch = torch.from_numpy(case["sample"])[None].permute(0, 3, 1, 2)
     if case["name"] == RESNET:
         model = timm.create_model("resnet50.a1_in1k", pretrained=True).eval()
@@ -25,7 +31,9 @@ def set_up(case, tuned):
         model = _live(TORCHVISION_NAMES[case["name"]], batch)
         layer = model.features[-1]
         target, coarse = _class_activation_map(model, batch)
-    if tuned:  # With only the layer's last weight left trainable, nothing below it is recorded or differentiated.
+    if tuned:
+        # With only the layer's last weight left trainable, nothing below it is recorded or
+        # differentiated.
         model.requires_grad_(False).to(memory_format=torch.channels_last)
         list(layer.parameters())[-1].requires_grad_(True)
     return (
@@ -38,7 +46,10 @@ def set_up(case, tuned):
 
 
 def _live(name, batch):
-    """torchvision's own network, with its normalisations fitted to the photo so that activations do not vanish."""
+    """torchvision's own network, with its normalisations fitted to the photo.
+
+    That keeps its activations from vanishing.
+    """
     torch.manual_seed(0)
     model = torchvision.models.get_model(name)
     for module in model.modules():
@@ -51,7 +62,10 @@ def _live(name, batch):
 
 @torch.no_grad()
 def _class_activation_map(model, batch):
-    """Under pooling and one linear layer, Grad-CAM's channel weights are that layer's. No gradient is needed."""
+    """Grad-CAM with no gradient.
+
+    Under pooling and one linear layer, its channel weights are that layer's.
+    """
     target = int(model(batch).argmax())
     return target, torch.einsum(
         "c,chw->hw", model.classifier[-1].weight[target], model.features(batch)[0]

@@ -32,7 +32,10 @@ from tests.support.serving import metric, serving
 
 @pytest.fixture(autouse=True)
 def clock(monkeypatch):
-    """The load's clock. A caller's first look at it shows the start, so it gets a turn however late its thread is."""
+    """The load's clock.
+
+    A caller's first look at it shows the start, so it gets a turn however late its thread is.
+    """
     own = threading.local()
 
     def perf_counter():

@@ -111,7 +111,10 @@ def test_each_sample_gets_its_own_map_and_bad_files_stop_nothing(explain, models
 
 def test_flags_reach_the_server(explain, client, tmp_path):
     sample = save(tmp_path / "x.npy", noise(20, 28, 3))
-    flags = "--target cat --target 0 --contrast eel --layer early --method layercam --regions 0.5 --format uint8"
+    flags = (
+        "--target cat --target 0 --contrast eel --layer early "
+        "--method layercam --regions 0.5 --format uint8"
+    )
     run = explain(
         "x.npy",
         "--json",
@@ -145,8 +148,11 @@ def test_flags_reach_the_server(explain, client, tmp_path):
 
 
 def test_a_photo_goes_to_the_only_model_over_tls_with_a_token_and_no_tensorflow(
-    explain, folder, files, tmp_path
-):  # noqa: F811
+    explain,
+    folder,
+    files,  # noqa: F811
+    tmp_path,
+):
     Image.fromarray((noise(40, 60, 3) * 40 + 128).astype(np.uint8)).save(tmp_path / "photo.JPG")
     (tmp_path / "wrong").write_text("wrong-secret\n")
     model = {

@@ -120,7 +120,8 @@ def prometheus(tmp_path_factory):
     ):
         # A rate needs the counters to move between scrapes.
         moving = "timestamp(gradserve_maps_total) and changes(gradserve_maps_total[1m]) >= 4"
-        # Queries ask about this moment, since a later scrape that times out would leave every series stale.
+        # Queries ask about this moment, since a later scrape that times out
+        # would leave every series stale.
         prometheus.scraped = prometheus.wait_for(moving, lambda: send_traffic(client))
         yield prometheus
 
