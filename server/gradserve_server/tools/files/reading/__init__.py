@@ -1,7 +1,8 @@
 """Reads files as samples for a model's inputs.
 
-`arrays` reads NumPy's files. For a text table, `tables` reads the numbers, with the help of `cells`, `separators` and
-`headers`. Then `series` fits them to the model, with the help of `columns`.
+`arrays` reads NumPy's files. For a text table, `tables` reads the numbers, with the help of
+`cells`, `separators` and `headers`. Then `series` fits them to the model, with the help of
+`columns`.
 """
 
 from collections.abc import Iterator, Sequence
@@ -47,9 +48,10 @@ def read_samples(
     columns: Sequence[str] = (),
     decimal: str | None = None,
 ) -> Iterator[FileSample]:
-    """Yields at least one sample, or raises `InvalidArgument` with a message that does not repeat the path.
+    """Yields at least one sample, or raises `InvalidArgument` without repeating the path.
 
-    For a table, `columns` picks the channels by name or by number from 1, and `decimal` is "." or ",".
+    For a table, `columns` picks the channels by name or by number from 1, and
+    `decimal` is "." or ",".
     """
     suffix = path.suffix.lower()
     try:

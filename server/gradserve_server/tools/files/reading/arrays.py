@@ -47,7 +47,8 @@ def load(path: Path, names: Sequence[str]) -> list[Array]:
     except Exception as error:  # NumPy, zipfile and zlib each have their own ways to fail.
         if "pickle" in str(error) or "Python objects" in str(error):
             raise InvalidArgument(
-                "It is not a NumPy array of numbers, and pickled objects are never loaded. Save it with numpy.save."
+                "It is not a NumPy array of numbers, and pickled objects are never loaded. "
+                "Save it with numpy.save."
             ) from None
         raise InvalidArgument(f"It is damaged or cut short. ({cause(error)})") from None
     if len(arrays) < len(names):
@@ -78,13 +79,17 @@ def _is_batch(array: Array, model_input: InputInfo) -> bool:
         size for axis, size in enumerate(shape) if size != 1 or axis in model_input.position_axes
     )
     has_lone_channel = len(bare_shape) == len(shape) - 1
-    # With open sizes, (3000, 12) is more likely one sample with the wrong channels than a batch without any.
+    # With open sizes, (3000, 12) is more likely one sample with the wrong channels than
+    # a batch without any.
     has_fixed_sizes = all(bare_shape)
     return has_lone_channel and has_fixed_sizes and fits(array.shape[1:], bare_shape)
 
 
 def _swap_axes_to_fit(array: Array, model_input: InputInfo, *, is_batch: bool) -> Array:
-    """Swaps a sample's two axes if only that fits. What fits neither way is left for the server to refuse."""
+    """Swaps a sample's two axes if only that fits.
+
+    What fits neither way is left for the server to refuse.
+    """
     shape = model_input.shape
     sample_shape = array.shape[1:] if is_batch else array.shape
     if len(shape) == 2 and not fits(sample_shape, shape) and fits(sample_shape[::-1], shape):
@@ -93,7 +98,7 @@ def _swap_axes_to_fit(array: Array, model_input: InputInfo, *, is_batch: bool) -
 
 
 def _common_batch_size(batch_sizes: dict[str, int | None]) -> int | None:
-    """The number of samples that all inputs have, or None where each has a sample that is not in a batch."""
+    """The number of samples that all inputs have, or None where none of them is a batch."""
     distinct = set(batch_sizes.values())
     if len(distinct) > 1:
         held = []

@@ -16,7 +16,10 @@ _GARBLED_NUMBER = re.compile(r"\W*\d[\W\d]*|\w+ [-+]?\d+[.,]\d+")
 _TIME_NAME = re.compile(
     r"""
     (elapsed[ _]?)?
-    (t | time(stamp|step)? | date(time)? | index | idx | (sample|step|frame|second|sec)s? | ms | unnamed)
+    (
+        t | time(stamp|step)? | date(time)? | index | idx
+        | (sample|step|frame|second|sec)s? | ms | unnamed
+    )
     (?![a-z0-9])
     """,
     re.IGNORECASE | re.VERBOSE,

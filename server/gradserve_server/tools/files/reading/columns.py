@@ -29,17 +29,20 @@ def numeric_columns(table: Table) -> list[int]:
 
 def check_dates(table: Table) -> None:
     """Refuses a total in a column of dates, and dates that run backwards."""
-    first_row, last_row = table.row(0), table.row(-1)
+    first_row = table.row(0)
+    last_row = table.row(-1)
     if 0 in table.text_columns:
         starts_with_date = first_row[0][:1].isdigit()
         ends_with_date = last_row[0][:1].isdigit()
         if starts_with_date != ends_with_date:
             row = -1 if starts_with_date else 0
             raise InvalidArgument(
-                f"{table.place(row, 0)} holds {quote(table.cell(row, 0))}, unlike the other rows' times."
+                f"{table.place(row, 0)} holds {quote(table.cell(row, 0))}, "
+                "unlike the other rows' times."
             )
     for column in sorted(table.text_columns):
-        first, last = first_row[column], last_row[column]
+        first = first_row[column]
+        last = last_row[column]
         if _ISO_DATE.match(first) and _ISO_DATE.match(last) and last < first:
             raise InvalidArgument(
                 f"{table.place(0, column)} is later than the last row. Put the oldest first."
@@ -47,7 +50,7 @@ def check_dates(table: Table) -> None:
 
 
 def named_columns(table: Table, wanted: Sequence[str]) -> list[int]:
-    """The columns that the user asked for, each by its name in any letter case or by its number from 1."""
+    """The columns that the user asked for, by name in any letter case or by number from 1."""
     names = [name.casefold() for name in table.names]
     columns = []
     for name in wanted:
@@ -63,7 +66,8 @@ def named_columns(table: Table, wanted: Sequence[str]) -> list[int]:
             raise InvalidArgument(f"It has no column {quote(name)}. {suggest(name, table.names)}")
         else:
             raise InvalidArgument(
-                f"It has no column {quote(name)}. They have no names, so count from 1 to {table.width}."
+                f"It has no column {quote(name)}. "
+                f"They have no names, so count from 1 to {table.width}."
             )
     return columns
 
@@ -71,7 +75,7 @@ def named_columns(table: Table, wanted: Sequence[str]) -> list[int]:
 def channel_columns(
     table: Table, numeric: list[int], steps: int | None, channels: int | None
 ) -> list[int]:
-    """The `numeric` columns, without the times and indices on the left that the model has no channel for."""
+    """The `numeric` columns, less the times and indices on the left that are not channels."""
     if channels is None:
         if (
             len(numeric) > 1
@@ -97,20 +101,22 @@ def channel_columns(
         row = _first_fall(table, column)
         if row is not None:
             raise InvalidArgument(
-                f"{table.place(row, column)} does not rise, so that column is not a time or an index, and the model "
-                f"takes {channels} of the {len(numeric)} columns. {_ADVICE}"
+                f"{table.place(row, column)} does not rise, "
+                "so that column is not a time or an index, "
+                f"and the model takes {channels} of the {len(numeric)} columns. {_ADVICE}"
             )
     first = numeric[surplus]
     if _is_named_as_time(table, first) and _rises(table, first):
         raise InvalidArgument(
-            f"{table.place(0, first)} starts a time or an index, which leaves {channels - 1} channels for a model that "
-            f"takes {channels}. If it is a channel, name them all with --columns."
+            f"{table.place(0, first)} starts a time or an index, "
+            f"which leaves {channels - 1} channels for a model that takes {channels}. "
+            "If it is a channel, name them all with --columns."
         )
     return numeric[surplus:]
 
 
 def _is_named_as_time(table: Table, column: int) -> bool:
-    """Whether the header calls a column a time or an index, or leaves it unnamed, as pandas does its index."""
+    """Whether the header calls a column a time or an index, or leaves it unnamed as pandas does."""
     if not table.names:
         return False
     name = table.names[column]
@@ -118,13 +124,16 @@ def _is_named_as_time(table: Table, column: int) -> bool:
 
 
 def _rises(table: Table, column: int) -> bool:
-    return (
-        _first_fall(table, column) is None and table.numbers[-1, column] > table.numbers[0, column]
-    )
+    if _first_fall(table, column) is not None:
+        return False
+    return table.numbers[-1, column] > table.numbers[0, column]
 
 
 def _first_fall(table: Table, column: int) -> int | None:
-    """The first row in which a column does not rise. Times that are named so may repeat, as rounded ones do."""
+    """The first row in which a column does not rise.
+
+    Times that are named so may repeat, as rounded ones do.
+    """
     changes = np.diff(table.finite_values([column])[:, 0])
     falls = changes < 0 if _is_named_as_time(table, column) else changes <= 0
     if not falls.any():

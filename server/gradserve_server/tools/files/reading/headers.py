@@ -22,7 +22,8 @@ class Header:
 def find_header(lines: Sequence[Line], separator: str, data_kinds: Kinds) -> Header:
     """Reads down to the first sound row of data. `data_kinds` is what the usual row of data holds.
 
-    A damaged row just above the first sound one counts as data, so that it is reported and not skipped.
+    A damaged row just above the first sound one counts as data, so that it is reported and not
+    skipped.
     """
     headings: list[list[str]] = []
     first_damaged = None
@@ -63,7 +64,10 @@ def _is_heading(row: list[str], kinds: Kinds, data_kinds: Kinds) -> bool:
 
 
 def _numbers_the_columns(row: list[str], data_kinds: Kinds) -> bool:
-    """Whether a row is what pandas writes for want of names: `,0,1` above an index, or `0,1,2` above any text."""
+    """Whether a row is what pandas writes for want of names.
+
+    That is `,0,1` above an index, or `0,1,2` above any text.
+    """
     if len(row) != len(data_kinds):
         return False
     if not row[0]:
@@ -76,7 +80,7 @@ def _is_sound_data(kinds: Kinds, data_kinds: Kinds) -> bool:
 
 
 def _is_damaged_data(row: list[str], kinds: Kinds, data_kinds: Kinds, separator: str) -> bool:
-    """Whether a row that is neither a heading nor sound is data. If not, it is a title that holds a number."""
+    """Whether a row that is neither a heading nor sound is data, and not a title with a number."""
     is_sentence = separator == " " and row[0][:1].isalpha() and kinds.count(Kind.TEXT) > 1
     if is_sentence:
         return False
@@ -93,9 +97,8 @@ def _choose_names(headings: list[list[str]], width: int, separator: str) -> list
         return len(heading) == width, len(set(heading))
 
     names = max(reversed(headings), key=likeness_to_names)
-    if cells.is_counting(
-        names
-    ):  # They would be mistaken for the numbers that --columns takes, which start at 1.
+    if cells.is_counting(names):
+        # They would be mistaken for the numbers that --columns takes, which start at 1.
         return []
     if len(names) == width:
         return names

@@ -71,8 +71,8 @@ def _is_one_column_with_decimal_commas(lines: Sequence[Line]) -> bool:
         return False
     first = numeric[0]
     raise InvalidArgument(
-        f"Row {first.number}, column 1: {quote(first.text.strip())} could be one number, or an index and a value. "
-        "Say which with `--decimal ,` or `--decimal .`"
+        f"Row {first.number}, column 1: {quote(first.text.strip())} could be one number, "
+        "or an index and a value. Say which with `--decimal ,` or `--decimal .`"
     )
 
 

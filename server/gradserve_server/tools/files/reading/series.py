@@ -38,7 +38,8 @@ def read(path: Path, model_input: InputInfo, columns: Sequence[str], decimal: st
     axes = long_axes(model_input)
     if len(axes) > 2:
         raise InvalidArgument(
-            f"The model takes {len(axes)} axes, but a table has two. Give it an image or a .npy file."
+            f"The model takes {len(axes)} axes, but a table has two. "
+            "Give it an image or a .npy file."
         )
     # Either is None where the model takes any number.
     steps = model_input.shape[axes[0]] if axes else 1
@@ -56,7 +57,10 @@ def read(path: Path, model_input: InputInfo, columns: Sequence[str], decimal: st
 
 
 def _to_model_layout(values: Array, model_input: InputInfo, axes: list[int]) -> Array:
-    """Moves (step, channel) values to `axes`. For an input of (12, 1, 2000), (2000, 12) goes to axes 2 and 0."""
+    """Moves (step, channel) values to `axes`.
+
+    For an input of (12, 1, 2000), values of (2000, 12) go to axes 2 and 0.
+    """
     shape = [1] * len(model_input.shape)
     for axis, size in zip(axes, values.shape, strict=False):
         shape[axis] = size
@@ -119,8 +123,10 @@ def _read_across(
     if channels and len(rows) > channels:  # The first row must hold times.
         if not (np.diff(values[0]) > 0).all():
             raise InvalidArgument(
-                f"It has {len(rows)} rows of {len(numeric)} steps, but the model takes {channels} channels, and row "
-                f"{table.lines[0].number} is not a time or an index. Save a batch of series as .npy."
+                f"It has {len(rows)} rows of {len(numeric)} steps, "
+                f"but the model takes {channels} channels, "
+                f"and row {table.lines[0].number} is not a time or an index. "
+                "Save a batch of series as .npy."
             )
         rows = rows[1:]
         values = values[1:]
@@ -128,7 +134,8 @@ def _read_across(
         first_column = [table.cell(row, numeric[0]) for row in rows]
         if len(rows) == 1 or not cells.is_counting(first_column):
             raise InvalidArgument(
-                f"{table.place(rows[0], numeric[0])} starts {len(numeric)} steps, but the model takes {steps}."
+                f"{table.place(rows[0], numeric[0])} starts {len(numeric)} steps, "
+                f"but the model takes {steps}."
             )
         values = values[:, 1:]
     if 0 not in table.text_columns:
@@ -137,7 +144,7 @@ def _read_across(
 
 
 def _first_row_numbers_the_columns(table: Table, numeric: list[int], steps: int | None) -> bool:
-    """Whether a first row of 0, 1, 2 is the header that pandas writes for want of names, and not a step."""
+    """Whether a first row of 0, 1, 2 is pandas's header for want of names, and not a step."""
     if table.names or len(table.numbers) in (1, steps):
         return False
     first_row = table.row(0)
@@ -152,7 +159,8 @@ def _first_row_numbers_the_columns(table: Table, numeric: list[int], steps: int 
     values = table.numbers[:, numeric]
     if (np.round(values) == values).all():
         raise InvalidArgument(
-            f"{table.place(0, numeric[0])} starts a row that could be the columns' numbers or the first step. "
+            f"{table.place(0, numeric[0])} starts a row that could be "
+            "the columns' numbers or the first step. "
             "Put a row of names at the top, in its place or above it."
         )
     return True

@@ -76,8 +76,8 @@ class Table:
 def parse(text: str, *, decimal: str | None, single_channel: bool) -> Table:
     """Finds the separator and the header, and reads the rows below it.
 
-    `decimal` is the decimal mark, if the user gave it. `single_channel` says that the model takes one channel, so
-    that lines such as `1,5` may be one number each.
+    `decimal` is the decimal mark, if the user gave it. `single_channel` says that the model takes
+    one channel, so that lines such as `1,5` may be one number each.
     """
     if "\0" in text:
         raise InvalidArgument("It is not UTF-8 text. Save it as CSV in UTF-8, or as .npy.")
@@ -110,9 +110,8 @@ def parse(text: str, *, decimal: str | None, single_channel: bool) -> Table:
         lines=lines,
     )
     _refuse_mixed_decimal_marks(table, decimal)
-    if (
-        decimal is None and separator != ";"
-    ):  # Semicolons are chosen where the comma marks decimals.
+    # Semicolons are chosen where the comma marks decimals.
+    if decimal is None and separator != ";":
         _refuse_grouped_thousands(table)
     return table
 
@@ -142,7 +141,10 @@ def _usual_kinds(probes: list[Line], separator: str) -> Kinds:
 
 
 def _find_text_columns(probes: list[Line], separator: str, data_kinds: Kinds) -> frozenset[int]:
-    """The columns of dates on the left, and of words anywhere. Garbled numbers are left to be reported."""
+    """The columns of dates on the left, and of words anywhere.
+
+    Garbled numbers are left to be reported.
+    """
     first_numeric = data_kinds.index(Kind.NUMBER)
     columns = {column for column, kind in enumerate(data_kinds) if kind is Kind.TEXT}
     for line in probes:
@@ -156,13 +158,14 @@ def _find_text_columns(probes: list[Line], separator: str, data_kinds: Kinds) ->
 def _refuse_mostly_absent_cells(
     lines: list[Line], separator: str, width: int, characters: int
 ) -> None:
-    """Keeps memory in proportion to the file where a very wide line stands among many short ones."""
+    """Refuses a very wide line among many short ones, to keep memory in proportion to the file."""
     if len(lines) * width <= _MAX_CELLS_PER_CHARACTER * characters:
         return
     shortest = min(lines, key=lambda line: len(line.text))
     end = len(cells.split(shortest.text, separator))
     raise InvalidArgument(
-        f"Row {shortest.number}, column {end + 1} is empty, but other rows go on to column {width}. "
+        f"Row {shortest.number}, column {end + 1} is empty, "
+        f"but other rows go on to column {width}. "
         "Check the rows' separators."
     )
 
@@ -174,8 +177,8 @@ def _read_numbers(lines: list[Line], separator: str, width: int) -> Array:
         for column in range(width, len(row)):
             if row[column]:
                 raise InvalidArgument(
-                    f"Row {line.number}, column {column + 1} holds {quote(row[column])}, but other rows end at "
-                    f"column {width}. Check that row's separators."
+                    f"Row {line.number}, column {column + 1} holds {quote(row[column])}, "
+                    f"but other rows end at column {width}. Check that row's separators."
                 )
         values = [cells.to_number(cell) for cell in row[:width]]
         numbers[index, : len(values)] = values
@@ -205,7 +208,8 @@ def _refuse_mixed_decimal_marks(table: Table, decimal: str | None) -> None:
     if stray:
         row, column, cell = stray
         raise InvalidArgument(
-            f"{table.place(row, column)} holds {quote(cell)}, but the decimal mark is otherwise {decimal!r}. "
+            f"{table.place(row, column)} holds {quote(cell)}, "
+            f"but the decimal mark is otherwise {decimal!r}. "
             "Use one mark, and no thousands separators."
         )
 
@@ -213,11 +217,13 @@ def _refuse_mixed_decimal_marks(table: Table, decimal: str | None) -> None:
 def _refuse_grouped_thousands(table: Table) -> None:
     """Refuses a table in which every number with a comma looks like `1,234`."""
     first = next(_numbers_with_mark(table, ","), None)
-    if first and all(
-        _GROUPED_THOUSANDS.fullmatch(cell) for _, _, cell in _numbers_with_mark(table, ",")
-    ):
+    if not first:
+        return
+    numbers = (cell for _, _, cell in _numbers_with_mark(table, ","))
+    if all(_GROUPED_THOUSANDS.fullmatch(number) for number in numbers):
         row, column, cell = first
         raise InvalidArgument(
-            f"{table.place(row, column)} holds {quote(cell)}, whose comma could mark decimals or thousands. "
+            f"{table.place(row, column)} holds {quote(cell)}, "
+            "whose comma could mark decimals or thousands. "
             "Give `--decimal ,` or save it without thousands separators."
         )
