@@ -23,54 +23,77 @@ def comparable_score(scoring: Scoring, score: float, target: int, logits: Array)
 
 
 class Occlusion:
-    """Hides parts of one sample behind the mean of each of its channels, and watches the score."""
+    """One sample's score as parts of the sample are hidden behind the mean of each channel."""
 
     def __init__(
         self, sample: Array, axes: tuple[int, ...], score: Callable[[Array], float]
     ) -> None:
-        self._sample, self._score = sample, score
+        self._sample = sample
+        self._score = score
         self._mean = sample.mean(axis=axes, keepdims=True, dtype=np.float64).astype(np.float32)
-        self.whole, self.hidden = score(sample), self._showing(np.zeros(()))
+        self.whole = score(sample)
+        """The score with nothing hidden."""
+        self.hidden = self._score_showing(np.zeros(()))
+        """The score with everything hidden."""
 
     def areas(self, heatmap: Array, tie_breaker: Array) -> tuple[float, float]:
-        """The areas under the score as the hottest positions are deleted, and inserted (Petsiuk et al. 2018)."""
+        """The areas under the score as the hottest positions are deleted, and as they are inserted.
+
+        See Petsiuk et al. 2018. `tie_breaker` orders the positions that are equally hot.
+        """
+        hottest_first = np.lexsort((-tie_breaker.ravel(), -heatmap.ravel()))
         ranks = np.empty(heatmap.size, np.intp)
-        ranks[np.lexsort((-tie_breaker.ravel(), -heatmap.ravel()))] = np.arange(heatmap.size)
-        hottest = [
-            ranks.reshape(heatmap.shape) < heatmap.size * step // STEPS for step in range(1, STEPS)
-        ]
-        deletion = [self.whole, *(self._showing(~part) for part in hottest), self.hidden]
-        insertion = [self.hidden, *map(self._showing, hottest), self.whole]
-        return float(np.trapezoid(deletion)) / STEPS, float(np.trapezoid(insertion)) / STEPS
+        ranks[hottest_first] = np.arange(heatmap.size)
+        ranks_in_place = ranks.reshape(heatmap.shape)
+
+        masks = [ranks_in_place < heatmap.size * step // STEPS for step in range(1, STEPS)]
+        deleted = [self._score_showing(~mask) for mask in masks]
+        inserted = [self._score_showing(mask) for mask in masks]
+        deletion = _area([self.whole, *deleted, self.hidden])
+        insertion = _area([self.hidden, *inserted, self.whole])
+        return deletion, insertion
 
     def drop(self, heatmap: Array, *, relative: bool) -> float:
         """What the score loses when the sample is faded by the map (Chattopadhay et al. 2018)."""
-        lost = max(self.whole - self._showing(heatmap), 0)
-        return lost / self.whole if relative and lost else lost
+        lost = max(self.whole - self._score_showing(heatmap), 0)
+        if relative and lost:
+            return lost / self.whole
+        return lost
 
-    def _showing(self, share: Array) -> float:
-        mixed = share * self._sample + (1 - share.astype(np.float32)) * self._mean
-        return self._score(
-            (mixed if self._sample.dtype.kind == "f" else np.rint(mixed)).astype(self._sample.dtype)
-        )
+    def _score_showing(self, share: Array) -> float:
+        """The score when each position shows that share of the sample, and the rest is the mean."""
+        hidden_share = 1 - share.astype(np.float32)
+        mixed = share * self._sample + hidden_share * self._mean
+        if self._sample.dtype.kind != "f":
+            mixed = np.rint(mixed)
+        return self._score(mixed.astype(self._sample.dtype))
+
+
+def _area(scores: list[float]) -> float:
+    """The area under scores that are spread evenly from 0 to 1."""
+    return float(np.trapezoid(scores)) / STEPS
 
 
 def random_like(signed: Array, random: np.random.Generator) -> Array:
-    """A map with the mean and the spectrum of `signed`, and so as smooth as it, but with its heat anywhere.
+    """A map with the mean and the spectrum of `signed`, and so as smooth, with its heat anywhere.
 
-    White noise would be an unfair rival: it cuts a sample into specks, which upset a model whatever they hide.
+    White noise would be an unfair rival: it cuts a sample into specks, which upset a model whatever
+    they hide.
     """
     if not np.ptp(signed):
         return random.standard_normal(signed.shape, np.float32)
     signs = random.choice(np.array([-1, 1], np.float32), signed.shape)
-    signs.flat[0] = 1
-    return scipy.fft.idctn(scipy.fft.dctn(signed, norm="ortho") * signs, norm="ortho")
+    signs.flat[0] = 1  # The first coefficient holds the mean.
+    spectrum = scipy.fft.dctn(signed, norm="ortho")
+    return scipy.fft.idctn(spectrum * signs, norm="ortho")
 
 
-def change(one: Array, other: Array) -> float:
-    """One less the rank correlation of two maps: 0 if they agree, and 1 if they are unrelated or opposed."""
-    if not (np.ptp(one) and np.ptp(other)):
-        return float(np.ptp(one) != np.ptp(other))
-    return 1 - max(
-        float(np.corrcoef(scipy.stats.rankdata(one), scipy.stats.rankdata(other))[0, 1]), 0
-    )
+def change(heatmap: Array, other: Array) -> float:
+    """One less the rank correlation of two maps: 0 if they agree, and 1 if unrelated or opposed."""
+    # A flat map has no ranks. It agrees only with another flat map.
+    if not (np.ptp(heatmap) and np.ptp(other)):
+        return float(np.ptp(heatmap) != np.ptp(other))
+    ranks = scipy.stats.rankdata(heatmap)
+    other_ranks = scipy.stats.rankdata(other)
+    correlation = float(np.corrcoef(ranks, other_ranks)[0, 1])
+    return 1 - max(correlation, 0)

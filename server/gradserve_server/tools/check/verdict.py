@@ -13,13 +13,14 @@ RANDOM = "random"
 _MAX_BLANK = 0.1
 _MIN_CHANGE = 0.1
 RULE = (
-    f"A candidate passes if at most {_MAX_BLANK:.0%} of its maps are blank, its change is at least {_MIN_CHANGE}, and "
-    "its gain is over its standard error. Of those within one standard error of the best gain, the first wins."
+    f"A candidate passes if at most {_MAX_BLANK:.0%} of its maps are blank, "
+    f"its change is at least {_MIN_CHANGE}, and its gain is over its standard error. "
+    "Of those within one standard error of the best gain, the first wins."
 )
 
 
 class Finding(NamedTuple):
-    """For one sample. NaN stands for what could not be measured."""
+    """The measures of one candidate on one sample. NaN stands for what could not be measured."""
 
     deletion: float
     insertion: float
@@ -31,6 +32,8 @@ class Finding(NamedTuple):
 
 @dataclass(eq=False)
 class Candidate:
+    """A layer and a method that could be served, with a finding for each sample."""
+
     layer: str
     method: str
     findings: list[Finding] = field(default_factory=list)
@@ -39,50 +42,71 @@ class Candidate:
 
     @property
     def summary(self) -> dict[str, float | None]:
-        """Means over the samples, but the median of the times."""
+        """Each measure's mean over the samples, but the median of the times. None is unknown."""
+        columns = {}
+        for name in Finding._fields:
+            columns[name] = np.array([getattr(finding, name) for finding in self.findings])
+        columns["gain"] = self.gains
+
         summary: dict[str, float | None] = {}
-        columns = np.reshape(self.findings, (-1, len(Finding._fields))).T
-        for name, column in zip((*Finding._fields, "gain"), (*columns, self.gains), strict=True):
+        for name, column in columns.items():
             known = column[~np.isnan(column)]
-            summary[name] = (
-                float((np.median if name == "milliseconds" else np.mean)(known))
-                if known.size
-                else None
-            )
-        return summary | {
-            "gain_error": _standard_error(self.gains) if len(self.findings) > 1 else None
-        }
+            if not known.size:
+                summary[name] = None
+            elif name == "milliseconds":
+                summary[name] = float(np.median(known))
+            else:
+                summary[name] = float(np.mean(known))
+        summary["gain_error"] = None
+        if len(self.findings) > 1:
+            summary["gain_error"] = _standard_error(self.gains)
+        return summary
 
     @property
     def gains(self) -> Array:
-        """A random map's gain is 0, since its reverse is as likely as itself."""
-        return np.array([one.insertion - one.deletion for one in self.findings])
+        """Insertion less deletion, for each sample.
+
+        A random map's gain is 0, since its reverse is as likely as itself.
+        """
+        return np.array([finding.insertion - finding.deletion for finding in self.findings])
 
     @property
     def faults(self) -> list[str]:
-        if self.method == RANDOM or self.skipped:
+        """The parts of `RULE` that it fails. The random baseline and skipped ones have none."""
+        if not _is_judged(self):
             return []
         summary = self.summary
-        faults = {
-            "often blank": (summary["blank"] or 0) > _MAX_BLANK,
-            "ignores the head": summary["change"] is not None and summary["change"] < _MIN_CHANGE,
-            "no better than random": self.gains.mean() <= _standard_error(self.gains),
-        }
-        return [fault for fault, found in faults.items() if found]
+        faults = []
+        if summary["blank"] is not None and summary["blank"] > _MAX_BLANK:
+            faults.append("often blank")
+        if summary["change"] is not None and summary["change"] < _MIN_CHANGE:
+            faults.append("ignores the head")
+        if _is_within_error(self.gains):
+            faults.append("no better than random")
+        return faults
 
 
 def recommend(candidates: Sequence[Candidate]) -> Candidate | None:
-    """Applies `RULE`. Time plays no part, so that two runs agree."""
-    passed = [one for one in candidates if one.method != RANDOM and not (one.skipped or one.faults)]
+    """The candidate that `RULE` picks, if any. Time plays no part, so that two runs agree."""
+    passed = [
+        candidate for candidate in candidates if _is_judged(candidate) and not candidate.faults
+    ]
     if not passed:
         return None
-    best = max(passed, key=lambda one: one.gains.mean())
-    return next(
-        one
-        for one in passed
-        if (behind := best.gains - one.gains).mean() <= _standard_error(behind)
-    )
+    best = max(passed, key=lambda candidate: candidate.gains.mean())
+    return next(candidate for candidate in passed if _is_within_error(best.gains - candidate.gains))
+
+
+def _is_judged(candidate: Candidate) -> bool:
+    return candidate.method != RANDOM and not candidate.skipped
+
+
+def _is_within_error(leads: Array) -> bool:
+    """Whether the mean of a lead over the samples is at most its standard error."""
+    return bool(leads.mean() <= _standard_error(leads))
 
 
 def _standard_error(values: Array) -> float:
-    return float(values.std(ddof=1)) / math.sqrt(len(values)) if len(values) > 1 else 0
+    if len(values) < 2:
+        return 0
+    return float(values.std(ddof=1)) / math.sqrt(len(values))
