@@ -1,66 +1,87 @@
-"""`gradserve bench`: loads a running server, and reports what its callers and its own metrics saw."""
+"""`gradserve bench`: loads a running server, and reports what its callers and its metrics saw."""
 
 import argparse
-import dataclasses
 import json
 import sys
-import time
 
 import grpc
 
 from gradserve import Client
 from gradserve.client import DEFAULT_ADDRESS
 from gradserve_server.cli import connection
+from gradserve_server.tools.bench.measuring import measure
 from gradserve_server.tools.bench.report import as_text
 from gradserve_server.tools.bench.samples import make_request, make_sample
-from gradserve_server.tools.bench.stages import StageSplit
-from gradserve_server.tools.load_generator import CHANNEL_OPTIONS, Load, apply
+from gradserve_server.tools.load_generator import CHANNEL_OPTIONS, Load, Metadata
 
 _CALLERS_AT_A_RATE = 64
 _CONNECT_SECONDS = 5  # The client keeps trying a wrong address until its time is up.
 
 
 def run(arguments: argparse.Namespace) -> None:
-    token, credentials = connection.token(arguments), connection.credentials(arguments)
+    token = connection.token(arguments)
+    credentials = connection.credentials(arguments)
     with Client(arguments.address, token=token, credentials=credentials) as client:
         model = client.get_model(arguments.model, timeout=min(arguments.timeout, _CONNECT_SECONDS))
         sample = make_sample(model, arguments.size, arguments.seed)
-        # A refusal of this input is reported once, in the server's words, and not as thousands of codes.
+        # One call goes first, so that a refusal of this input is reported once, in the server's
+        # words, and not as thousands of codes.
         client.explain(model.name, sample, timeout=arguments.timeout)
-    request = make_request(model.name, sample)
-    callers = arguments.callers or (_CALLERS_AT_A_RATE if arguments.rate else 1)
-    load = Load(arguments.seconds, callers, arguments.rate, arguments.stream, arguments.timeout)
-    metadata = (("authorization", f"Bearer {token}"),) if token else ()
-    if credentials:
-        channel = grpc.secure_channel(arguments.address, credentials, CHANNEL_OPTIONS)
-    else:
-        channel = grpc.insecure_channel(arguments.address, CHANNEL_OPTIONS)
-    with channel:
-        apply(dataclasses.replace(load, seconds=load.seconds / 10), channel, request, metadata)
-        stages = StageSplit(metrics_url(arguments.address, arguments.metrics), model.name)
-        cpu_before = time.process_time()
-        outcome = apply(load, channel, request, metadata)
-        cpu_seconds = time.process_time() - cpu_before
+
+    with _open_channel(arguments.address, credentials) as channel:
+        figures = measure(
+            _load(arguments),
+            channel,
+            make_request(model.name, sample),
+            metadata=_metadata(token),
+            metrics_url=metrics_url(arguments.address, arguments.metrics),
+        )
     report = {
         "model": model.name,
         "engine": model.engine,
         "device": model.device,
         "inputs": {name: array.shape for name, array in sample.items()},
-        "load": dataclasses.asdict(load),
-        **outcome.summary(),
-        "client_cpus": cpu_seconds / outcome.seconds,
-        "server": stages.since_start(),
+        **figures,
     }
-    print(json.dumps(report) if arguments.json else as_text(report))
-    sys.exit(1 if outcome.errors else 0)
+    if arguments.json:
+        print(json.dumps(report))
+    else:
+        print(as_text(report))
+    sys.exit(1 if figures["errors"] else 0)
 
 
 def metrics_url(address: str, given: str | None) -> str | None:
-    """The default metrics port says nothing of a server at another address."""
-    if given:
-        return given if given.startswith(("http://", "https://")) else f"http://{given}/metrics"
-    return (
-        f"http://{connection.DEFAULT_METRICS_ADDRESS}/metrics"
-        if address == DEFAULT_ADDRESS
-        else None
+    """The URL of the server's metrics, from `--metrics` or by default, or None if it is unknown.
+
+    The default metrics port says nothing of a server at another address.
+    """
+    if not given:
+        if address != DEFAULT_ADDRESS:
+            return None
+        given = connection.DEFAULT_METRICS_ADDRESS
+    if given.startswith(("http://", "https://")):
+        return given
+    return f"http://{given}/metrics"
+
+
+def _load(arguments: argparse.Namespace) -> Load:
+    default_callers = _CALLERS_AT_A_RATE if arguments.rate else 1
+    return Load(
+        seconds=arguments.seconds,
+        callers=arguments.callers or default_callers,
+        rate=arguments.rate,
+        stream=arguments.stream,
+        timeout=arguments.timeout,
     )
+
+
+def _open_channel(address: str, credentials: grpc.ChannelCredentials | None) -> grpc.Channel:
+    if credentials:
+        return grpc.secure_channel(address, credentials, CHANNEL_OPTIONS)
+    return grpc.insecure_channel(address, CHANNEL_OPTIONS)
+
+
+def _metadata(token: str | None) -> Metadata:
+    if not token:
+        return ()
+    return (("authorization", f"Bearer {token}"),)

@@ -1,8 +1,9 @@
-"""Parses the command line."""
+"""Parses the command line, and runs the command that it names."""
 
 import argparse
 import importlib
 import os
+import signal
 import sys
 
 from gradserve import Error
@@ -38,8 +39,9 @@ def main() -> None:
         os.environ.setdefault(name, value)
     os.environ["KERAS_BACKEND"] = "tensorflow"
     try:
-        importlib.import_module(f"gradserve_server.cli.{arguments.command}").run(arguments)
+        command = importlib.import_module(f"gradserve_server.cli.{arguments.command}")
+        command.run(arguments)
     except Error as error:
         sys.exit(f"gradserve: {error}")
     except KeyboardInterrupt:
-        sys.exit(130)
+        sys.exit(128 + signal.SIGINT)

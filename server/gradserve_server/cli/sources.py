@@ -4,6 +4,7 @@ import argparse
 import os
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from gradserve_server.errors import LoadError, suggest
 from gradserve_server.settings import Settings, read_table, validate
@@ -14,49 +15,74 @@ UNNAMED = "mine"
 def read_settings(
     arguments: argparse.Namespace, sources: Mapping[str, str]
 ) -> tuple[Settings, Path]:
-    """Returns the folder that relative paths start from, too. A source given here replaces the file's."""
-    table = read_table(arguments.config) if arguments.config else {}
+    """Returns the settings, and the folder that their relative paths start from.
+
+    `sources` has the command line's source for each model's name, which replaces the file's.
+    """
+    table: dict[str, Any] = {}
+    folder = Path()
+    if arguments.config:
+        table = read_table(arguments.config)
+        folder = arguments.config.parent
     models = table.setdefault("models", {})
-    for name, source in sources.items():
-        if isinstance(models, dict) and isinstance(model := models.setdefault(name, {}), dict):
-            model["source"] = (
-                str(Path(source).absolute())
-                if arguments.config and Path(source).exists()
-                else source
-            )
-            if arguments.trust_code:
-                model["trust_code"] = True
-    return validate(Settings, table), arguments.config.parent if arguments.config else Path()
+    # Whatever should be a table and is not is left for `validate` to refuse.
+    if isinstance(models, dict):
+        for name, source in sources.items():
+            model = models.setdefault(name, {})
+            if isinstance(model, dict):
+                _set_source(model, source, arguments)
+    return validate(Settings, table), folder
+
+
+def _set_source(model: dict[str, Any], source: str, arguments: argparse.Namespace) -> None:
+    if arguments.config and Path(source).exists():
+        # Left relative, it would start from the settings file's folder.
+        source = str(Path(source).absolute())
+    model["source"] = source
+    if arguments.trust_code:
+        model["trust_code"] = True
 
 
 def find_model(arguments: argparse.Namespace) -> tuple[str, Settings, Path]:
-    """The name and the settings for one SOURCE. Given a settings file, it must be a model's name or source there."""
+    """Returns the name of the model that SOURCE stands for, and what `read_settings` returns.
+
+    Given a settings file, SOURCE must be a model's name or source there.
+    """
     wanted = arguments.source
-    if not arguments.config:
-        return UNNAMED, *read_settings(arguments, {UNNAMED: wanted})
-    settings, folder = read_settings(arguments, {})
-    if wanted in settings.models:
-        return wanted, settings, folder
+    name = UNNAMED
+    if arguments.config:
+        settings, folder = read_settings(arguments, {})
+        if wanted in settings.models:
+            return wanted, settings, folder
+        name = _name_of_source(wanted, settings, arguments.config)
+    settings, folder = read_settings(arguments, {name: wanted})
+    return name, settings, folder
+
+
+def _name_of_source(source: str, settings: Settings, config: Path) -> str:
+    """The name of the only model in the settings file that has this source."""
     names = [
         name
         for name, model in settings.models.items()
-        if _is_same(wanted, str(model.source), folder)
+        if _is_same_source(source, str(model.source), config.parent)
     ]
-    file = repr(str(arguments.config))
     if not names:
         raise LoadError(
-            f"{file} has no model whose name or source is {wanted!r}. Add one, leave out --config, or give a name. "
-            + suggest(wanted, settings.models)
+            f"{str(config)!r} has no model whose name or source is {source!r}. "
+            f"Add one, leave out --config, or give a name. {suggest(source, settings.models)}"
         )
     if len(names) > 1:
-        raise LoadError(
-            f"In {file}, {wanted!r} is the source of {' and '.join(map(repr, names))}. Give one name."
-        )
-    return names[0], *read_settings(arguments, {names[0]: wanted})
+        listed = " and ".join(map(repr, names))
+        raise LoadError(f"In {str(config)!r}, {source!r} is the source of {listed}. Give one name.")
+    return names[0]
 
 
-def _is_same(given: str, listed: str, folder: Path) -> bool:
-    """A path on the command line starts from here, and one in the file from its folder."""
+def _is_same_source(given: str, listed: str, folder: Path) -> bool:
+    """Whether a source on the command line is one that the settings file in `folder` lists.
+
+    A path on the command line starts from the working folder, and one in the file from `folder`.
+    """
     if not os.path.exists(given):
         return given == listed
-    return os.path.realpath(given) == os.path.realpath(folder / os.path.expanduser(listed))
+    listed_path = folder / os.path.expanduser(listed)
+    return os.path.realpath(given) == os.path.realpath(listed_path)

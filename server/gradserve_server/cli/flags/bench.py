@@ -35,7 +35,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--seed",
-        type=common.between(int, 0, 2**32),
+        type=common.seed,
         default=0,
         help="of the input; default: %(default)s",
     )

@@ -9,9 +9,7 @@ HELP = "find the layer and method to serve"
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     common.add_model_flags(parser)
-    parser.add_argument(
-        "source", metavar="SOURCE", help=f"{common.SOURCE_HELP}; or a model's name in --config"
-    )
+    common.add_source_argument(parser)
     parser.add_argument(
         "files", nargs="+", metavar="FILE", help="samples, as `gradserve explain` takes them"
     )
@@ -36,9 +34,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         default=180,
         help="begin no sample after this; default: %(default)s",
     )
-    parser.add_argument(
-        "--seed", type=common.between(int, 0, 2**32), default=0, help="default: %(default)s"
-    )
+    parser.add_argument("--seed", type=common.seed, default=0, help="default: %(default)s")
     parser.add_argument(
         "--engines", action="store_true", help="build and time the engines that serving would use"
     )

@@ -13,6 +13,7 @@ SOURCE_HELP = (
 
 
 def add_model_flags(parser: argparse.ArgumentParser) -> None:
+    """Adds the flags of a command that loads models itself."""
     parser.add_argument(
         "--config", type=Path, metavar="FILE.toml", help="models and their settings"
     )
@@ -23,7 +24,15 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_source_argument(parser: argparse.ArgumentParser) -> None:
+    """Adds the SOURCE of a command that looks at one model, which `sources.find_model` reads."""
+    parser.add_argument(
+        "source", metavar="SOURCE", help=f"{SOURCE_HELP}; or a model's name in --config"
+    )
+
+
 def add_connection_flags(parser: argparse.ArgumentParser) -> None:
+    """Adds the flags of a command that calls a running server, which `connection` reads."""
     group = parser.add_argument_group("the server")
     group.add_argument(
         "--address", default=DEFAULT_ADDRESS, metavar="HOST:PORT", help="default: %(default)s"
@@ -45,16 +54,16 @@ def add_connection_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def add_table_flags(parser: argparse.ArgumentParser) -> None:
-    """The keywords of `read_samples`."""
-    add = parser.add_argument_group("CSV and TSV files").add_argument
-    add(
+    """Adds the flags of a command that reads tables, which are the keywords of `read_samples`."""
+    group = parser.add_argument_group("CSV and TSV files")
+    group.add_argument(
         "--columns",
         type=_names,
         default=(),
         metavar="A,B,...",
         help="the channels in order, by name or number from 1",
     )
-    add(
+    group.add_argument(
         "--decimal",
         choices=[".", ","],
         metavar="MARK",
@@ -67,9 +76,17 @@ def _names(text: str) -> list[str]:
 
 
 def between(kind: Callable[[str], float], least: float, most: float) -> Callable[[str], float]:
+    """A flag's type: an `int` or a `float` from `least` to `most`, both included."""
+
+    # argparse prints this function's name: "invalid number value".
     def number(text: str) -> float:
-        if not least <= (value := kind(text)) <= most:
+        value = kind(text)
+        if not least <= value <= most:
             raise argparse.ArgumentTypeError(f"must be from {least} to {most}, but got {text}")
         return value
 
     return number
+
+
+seed = between(int, 0, 2**32)
+"""The type of `--seed`."""

@@ -9,9 +9,7 @@ HELP = "show a model's inputs, outputs and layers"
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     common.add_model_flags(parser)
-    parser.add_argument(
-        "source", metavar="SOURCE", help=f"{common.SOURCE_HELP}; or a model's name in --config"
-    )
+    common.add_source_argument(parser)
     parser.add_argument(
         "--engines", action="store_true", help="build and time each engine, and fill the cache"
     )

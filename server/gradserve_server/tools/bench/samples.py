@@ -10,35 +10,43 @@ from gradserve.v1 import explain_pb2 as pb
 
 
 def make_sample(model: ModelInfo, sizes: Sequence[int], seed: int) -> dict[str, Array]:
-    random = np.random.default_rng(seed)
-    if sizes and not any(None in one.shape for one in model.inputs):
+    """Random values for each input, with `sizes` for the axes that the model leaves open."""
+    has_open_axis = any(None in model_input.shape for model_input in model.inputs)
+    if sizes and not has_open_axis:
         raise InvalidArgument(f"Model {model.name!r} has no open axis. Leave --size out.")
+    random = np.random.default_rng(seed)
     sample = {}
-    for one in model.inputs:
-        shape = _filled(one, sizes)
-        # Integers may be indices into a table, and any table has rows 0 and 1.
-        values = (
-            random.standard_normal(shape)
-            if "float" in one.dtype
-            else random.integers(2, size=shape)
-        )
-        sample[one.name] = np.asarray(values, one.dtype)
+    for model_input in model.inputs:
+        shape = _fill_open_axes(model_input, sizes)
+        values: Array
+        if "float" in model_input.dtype:
+            values = random.standard_normal(shape)
+        else:
+            # Integers may be indices into a table, and any table has rows 0 and 1.
+            values = random.integers(2, size=shape)
+        sample[model_input.name] = np.asarray(values, model_input.dtype)
     return sample
 
 
 def make_request(model: str, sample: Mapping[str, Array]) -> pb.ExplainRequest:
+    """A request to explain the sample with the default options."""
     request = pb.ExplainRequest(model=model)
     for name, array in sample.items():
-        wire.write_tensor(array, request.inputs.add(name=name).tensor)
+        entry = request.inputs.add(name=name)
+        wire.write_tensor(array, entry.tensor)
     return request
 
 
-def _filled(one: InputInfo, sizes: Sequence[int]) -> tuple[int, ...]:
-    open_axes = one.shape.count(None)
+def _fill_open_axes(model_input: InputInfo, sizes: Sequence[int]) -> tuple[int, ...]:
+    """The input's shape with no open axis. For (None, None, 3), [224] gives (224, 224, 3)."""
+    open_axes = model_input.shape.count(None)
     if open_axes and len(sizes) not in (1, open_axes):
         raise InvalidArgument(
-            f"Input {one.name!r} takes {one.shape}, but --size has {len(sizes)} values. "
+            f"Input {model_input.name!r} takes {model_input.shape}, "
+            f"but --size has {len(sizes)} values. "
             "Give one for each open axis, or one for them all, such as --size 224."
         )
-    remaining = iter(list(sizes) * open_axes)
-    return tuple(next(remaining) if size is None else size for size in one.shape)
+    if len(sizes) == 1:
+        sizes = [sizes[0]] * open_axes
+    remaining = iter(sizes)
+    return tuple(next(remaining) if size is None else size for size in model_input.shape)

@@ -1,67 +1,112 @@
 """Streams the samples in files through a server, and pairs each with its result."""
 
-import argparse
 import functools
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from gradserve import Client, Error, ModelInfo, Result
+from gradserve import Client, Error, InputInfo, ModelInfo, Result
 from gradserve.samples import Sample
-from gradserve_server.tools.files import folders
 from gradserve_server.tools.files.reading import FileSample, read_samples
 
 
 class Answer(NamedTuple):
+    """One sample of a file with its result, or a file that could not be read."""
+
     file: str
-    read: FileSample | None
+    sample: FileSample | None
+    """None if the file could not be read. The result's error then says why."""
     result: Result
 
 
 def explain_files(
     client: Client,
     model: ModelInfo,
-    listing: folders.Listing,
-    arguments: argparse.Namespace,
+    files: Iterable[str],
+    *,
+    version: int,
     options: dict[str, Any],
+    columns: Sequence[str],
+    decimal: str | None,
 ) -> Iterator[Answer]:
-    """In order, with a file that cannot be read in its place."""
-    waiting: deque[tuple[str, FileSample | Error]] = deque()
+    """Yields an answer for each sample in order, with a file that cannot be read in its place.
 
-    def samples() -> Iterator[Sample]:
-        for file in listing.files:
+    A fault in one sample is that answer's error. A fault in the options is raised, since every
+    sample would repeat it. `columns` and `decimal` are as for `read_samples`.
+    """
+    reader = _Reader(model.inputs, columns, decimal)
+    probe = _OptionsProbe(client, model.name, version, options)
+    results = client.explain_stream(model.name, reader.samples(files), version=version, **options)
+    for result in results:
+        if result.error and probe.is_fault_in_options(result.error):
+            raise result.error
+        yield from reader.pop_unreadable()
+        yield reader.pop_sample(result)
+    yield from reader.pop_unreadable()
+
+
+class _Reader:
+    """The source of a stream's samples, with a queue of what was read and is not yet answered.
+
+    The stream's sending thread adds to the queue, and the thread that takes the results pops.
+    """
+
+    def __init__(
+        self,
+        inputs: Sequence[InputInfo],
+        columns: Sequence[str],
+        decimal: str | None,
+    ) -> None:
+        self._read = functools.partial(
+            read_samples, inputs=inputs, columns=columns, decimal=decimal
+        )
+        self._pending: deque[tuple[str, FileSample | Error]] = deque()
+
+    def samples(self, files: Iterable[str]) -> Iterator[Sample]:
+        for file in files:
             try:
-                for read in read_samples(
-                    Path(file), model.inputs, columns=arguments.columns, decimal=arguments.decimal
-                ):
-                    waiting.append((file, read))
-                    yield read.sample
+                for file_sample in self._read(Path(file)):
+                    self._pending.append((file, file_sample))
+                    yield file_sample.sample
             except Error as error:
-                waiting.append(
-                    (file, type(error)(*error.args))
-                )  # Its traceback would hold the file's contents.
+                # A copy is kept, since the error's traceback would hold the file's contents.
+                copy = type(error)(*error.args)
+                self._pending.append((file, copy))
 
-    def unread() -> Iterator[Answer]:
-        while waiting and isinstance(error := waiting[0][1], Error):
-            yield Answer(waiting.popleft()[0], None, Result(request_id="", error=error))
+    def pop_unreadable(self) -> Iterator[Answer]:
+        """Yields an answer for each unreadable file at the front of the queue."""
+        while self._pending:
+            file, content = self._pending[0]
+            if not isinstance(content, Error):
+                return
+            self._pending.popleft()
+            yield Answer(file, None, Result(request_id="", error=content))
 
-    @functools.cache
-    def refusal_of_no_sample() -> str:
+    def pop_sample(self, result: Result) -> Answer:
+        """Pairs the sample at the front of the queue with its result."""
+        file, content = self._pending.popleft()
+        assert isinstance(content, FileSample)
+        return Answer(file, content, result)
+
+
+class _OptionsProbe:
+    """A request with the options and no sample, sent at most once, to learn what an error blames.
+
+    The server checks options before samples, so a fault in them refuses this request in the same
+    words. Only the words can tell: bad options and an empty batch have the same status code.
+    """
+
+    def __init__(self, client: Client, model: str, version: int, options: dict[str, Any]) -> None:
+        self._send = functools.partial(client.explain_batch, model, [], version=version, **options)
+
+    def is_fault_in_options(self, error: Error) -> bool:
+        return str(error) == self._refusal
+
+    @functools.cached_property
+    def _refusal(self) -> str | None:
         try:
-            return str(client.explain_batch(model.name, [], version=arguments.version, **options))
+            self._send()
         except Error as error:
             return str(error)
-
-    for result in client.explain_stream(
-        model.name, samples(), version=arguments.version, **options
-    ):
-        if (
-            result.error and str(result.error) == refusal_of_no_sample()
-        ):  # Then the fault is in the options.
-            raise result.error
-        yield from unread()
-        file, read = waiting.popleft()
-        assert isinstance(read, FileSample)
-        yield Answer(file, read, result)
-    yield from unread()
+        return None

@@ -4,7 +4,7 @@ import io
 import itertools
 import os
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -18,69 +18,115 @@ _MAX_NAME_BYTES = 200  # File systems allow 255, and the endings need room.
 
 @dataclass(slots=True)
 class Listing:
+    """The files to read, and what was left out in looking for them."""
+
     files: dict[str, Path] = field(default_factory=dict)
     """Each file as the user would name it, and its place under the output folder."""
     skipped: int = 0
+    """How many files of other kinds, and links to folders, were passed over."""
     unreadable: list[OSError] = field(default_factory=list)
+    """The error of each folder that could not be listed."""
 
 
 def list_files(names: Sequence[str], suffixes: Collection[str]) -> Listing:
-    """Folders are searched all the way down, passing over hidden files, earlier results and links to folders."""
+    """Lists the files that are named, and those with one of `suffixes` in the named folders.
+
+    Folders are searched all the way down, passing over hidden files, earlier results and links to
+    folders. A file that is found twice is listed once.
+    """
     listing = Listing()
-    found: dict[str, str] = {}
+    files_by_absolute_path: dict[str, str] = {}
     for name in names:
-        if not os.path.isdir(name):
-            found.setdefault(os.path.abspath(name), name)
-            continue
-        for folder, folders, files in os.walk(name, onerror=listing.unreadable.append):
-            folders[:] = sorted(one for one in folders if not one.startswith("."))
-            listing.skipped += sum(os.path.islink(os.path.join(folder, one)) for one in folders)
-            for file in sorted(
-                one for one in files if not (one.startswith(".") or _RESULT.search(one))
-            ):
-                path = os.path.join(folder, file)
-                is_special = os.path.exists(path) and not os.path.isfile(
-                    path
-                )  # Reading a named pipe would hang.
-                if os.path.splitext(file)[1].lower() in suffixes and not is_special:
-                    found.setdefault(os.path.abspath(path), path)
-                else:
-                    listing.skipped += 1
-    # A mistyped name must not move the other files' results.
-    present = [os.path.abspath(name) for name in names if os.path.exists(name)] or [os.getcwd()]
-    root = os.path.commonpath(
-        [one if os.path.isdir(one) else os.path.dirname(one) for one in present]
-    )
-    listing.files = {
-        name: Path(path.removeprefix(root).lstrip(os.sep)) for path, name in found.items()
-    }
+        files = _search(name, suffixes, listing) if os.path.isdir(name) else [name]
+        for file in files:
+            files_by_absolute_path.setdefault(os.path.abspath(file), file)
+
+    root = _common_folder(names)
+    for absolute_path, file in files_by_absolute_path.items():
+        place = absolute_path.removeprefix(root).lstrip(os.sep)
+        listing.files[file] = Path(place)
     return listing
 
 
+def _search(top: str, suffixes: Collection[str], listing: Listing) -> Iterator[str]:
+    """Yields the files to read under a folder, and records in `listing` what it leaves out."""
+    for folder, subfolders, files in os.walk(top, onerror=listing.unreadable.append):
+        subfolders[:] = _visible(subfolders)
+        for subfolder in subfolders:
+            if os.path.islink(os.path.join(folder, subfolder)):
+                listing.skipped += 1
+        for file in _visible(files):
+            if _RESULT.search(file):
+                continue
+            path = os.path.join(folder, file)
+            suffix = os.path.splitext(file)[1].lower()
+            # Reading a named pipe would hang.
+            is_special = os.path.exists(path) and not os.path.isfile(path)
+            if suffix in suffixes and not is_special:
+                yield path
+            else:
+                listing.skipped += 1
+
+
+def _visible(names: list[str]) -> list[str]:
+    """The names that are not hidden, sorted."""
+    return sorted(name for name in names if not name.startswith("."))
+
+
+def _common_folder(names: Sequence[str]) -> str:
+    """The deepest folder that holds all of the names that exist.
+
+    The others do not count, so that a mistyped name does not move the other files' results.
+    """
+    folders = []
+    for name in names:
+        if not os.path.exists(name):
+            continue
+        path = os.path.abspath(name)
+        if not os.path.isdir(path):
+            path = os.path.dirname(path)
+        folders.append(path)
+    return os.path.commonpath(folders or [os.getcwd()])
+
+
 def npy(array: Array) -> bytes:
+    """The contents of a .npy file that holds the array."""
     file = io.BytesIO()
     np.save(file, array)
     return file.getvalue()
 
 
 def write_new(place: Path, tag: str, contents: Mapping[str, bytes]) -> list[Path]:
-    """Writes `place` + `tag` + ".heatmap" + each suffix, all or none. A name in use is numbered, never replaced."""
+    """Writes `place` + `tag` + ".heatmap" + each suffix in `contents`, all or none.
+
+    A name in use is numbered, never replaced: after `x.csv.heatmap.npy` comes
+    `x.csv.heatmap-2.npy`.
+    """
     place.parent.mkdir(parents=True, exist_ok=True)
-    stem = place.name
-    while len(os.fsencode(stem)) > _MAX_NAME_BYTES:
-        stem = stem[:-1]
-    for number in itertools.count(1):
-        written: list[Path] = []
+    name = place.name
+    while len(os.fsencode(name)) > _MAX_NAME_BYTES:
+        name = name[:-1]
+
+    stem = f"{name}{tag}.heatmap"
+    numbers = itertools.count(2)
+    while True:
+        files = {place.with_name(stem + suffix): content for suffix, content in contents.items()}
         try:
-            for suffix, content in contents.items():
-                path = place.with_name(f"{stem}{tag}.heatmap{f'-{number}' * (number > 1)}{suffix}")
-                with path.open("xb") as file:
-                    written.append(path)
-                    file.write(content)
-            break
-        except OSError as error:
-            for path in written:
-                path.unlink()
-            if not isinstance(error, FileExistsError):
-                raise
-    return written
+            return _create_all(files)
+        except FileExistsError:
+            stem = f"{name}{tag}.heatmap-{next(numbers)}"
+
+
+def _create_all(files: Mapping[Path, bytes]) -> list[Path]:
+    """Creates files that must not exist yet. If any fails, those already created are removed."""
+    created: list[Path] = []
+    try:
+        for path, content in files.items():
+            with path.open("xb") as file:
+                created.append(path)
+                file.write(content)
+    except OSError:
+        for path in created:
+            path.unlink()
+        raise
+    return created

@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,80 +11,55 @@ from tqdm import tqdm
 
 from gradserve import Map, ModelInfo, Region, Result
 
-_MAX_FILE_WIDTH, _MAX_LABEL_WIDTH = 48, 24
-_ALWAYS = ("target", "label", "score", "heatmap_path", "picture_path")
+_MAX_FILE_WIDTH = 48
+_MAX_LABEL_WIDTH = 24
+_NULL_IN_A_FAILURE = ("target", "label", "score", "heatmap_path", "picture_path")
 
 
 class Saved(NamedTuple):
+    """A map, and the files that it was written to."""
+
     map: Map
     heatmap_path: Path
     picture_path: Path | None = None
 
 
 class Report:
-    """Lines are printed as they come, so the table's widths are chosen beforehand."""
+    """A table or JSON lines with a row for each map, and a progress bar.
+
+    Lines are printed as they come, so the table's widths are chosen beforehand.
+    """
 
     def __init__(self, files: Collection[str], model: ModelInfo, *, as_json: bool) -> None:
-        self.explained = self.failed = 0
+        self.explained = 0
+        self.failed = 0
         self._as_json = as_json
         labels = [label for output in model.outputs for label in output.labels]
-        self._file_width = min(max(map(len, ["FILE", *files])), _MAX_FILE_WIDTH)
-        self._label_width = min(max(map(len, ["LABEL", *labels])), _MAX_LABEL_WIDTH)
+        self._file_width = _column_width("FILE", files, _MAX_FILE_WIDTH)
+        self._label_width = _column_width("LABEL", labels, _MAX_LABEL_WIDTH)
         self._shares_screen = sys.stdout.isatty()
         self._progress = tqdm(total=len(files), unit=" samples", leave=False, disable=None)
 
     def success(self, file: str, index: int | None, result: Result, maps: list[Saved]) -> None:
-        if not (self._as_json or self.explained):
-            self._print_row("FILE", "TARGET", "LABEL", result.score_kind.upper(), "RESULT")
-        for one, heatmap_path, picture_path in maps:
-            if not self._as_json:
-                where = f"{picture_path or heatmap_path}{' (blank map)' * one.blank}"
-                where += " (no gradient at this layer)" if one.no_gradient else ""
-                where += f" (layer {one.layer})" * (len(result.options.layers) > 1)
-                where += (
-                    f" (top region {_extent(one.regions[0])}, of {len(one.regions)})"
-                    if one.regions
-                    else ""
-                )
-                target = "-" if one.target < 0 else str(one.target)
-                self._print_row(
-                    _name(file, index), target, one.label or "-", f"{one.score:.4g}", where
-                )
-                continue
-            paths = str(heatmap_path), picture_path and str(picture_path)
-            self._print_object(
-                file,
-                index,
-                **dict(zip(_ALWAYS, (one.target, one.label, one.score, *paths), strict=True)),
-                score_kind=one.score_kind,
-                blank=one.blank,
-                no_gradient=one.no_gradient,
-                align=one.align,
-                layer=one.layer,
-                method=result.options.method,
-                counterfactual=result.options.counterfactual,
-                contrast=result.options.contrast,
-                regions=[dataclasses.asdict(region) for region in one.regions],
-                box=result.box and result.box._asdict(),
-                predicted=result.predicted,
-                predicted_label=result.predicted_label,
-                model=result.model,
-                model_version=result.model_version,
-                fingerprint=result.fingerprint,
-                request_id=result.request_id,
-                error=None,
-            )
+        """Reports a sample that was explained. `index` is its place in a file of a batch."""
+        if self._as_json:
+            for saved in maps:
+                self._print_object(file, index, **_json_fields(result, saved))
+        else:
+            self._print_rows(_sample_name(file, index), result, maps)
         self.explained += 1
         self._advance(index)
 
     def failure(self, file: str, index: int | None, message: str) -> None:
+        """Reports a sample or a whole file that failed."""
         self.failed += 1
-        self.note(f"{_name(file, index)}: {message}")
+        self.note(f"{_sample_name(file, index)}: {message}")
         if self._as_json:
-            self._print_object(file, index, **dict.fromkeys(_ALWAYS), error=message)
+            self._print_object(file, index, **dict.fromkeys(_NULL_IN_A_FAILURE), error=message)
         self._advance(index)
 
     def note(self, text: str) -> None:
+        """Prints a line on stderr."""
         tqdm.write(f"gradserve: {_printable(text)}", file=sys.stderr)
 
     def close(self) -> None:
@@ -92,14 +67,28 @@ class Report:
 
     def _advance(self, index: int | None) -> None:
         # A file counts as one sample until it shows more.
-        self._progress.total = (self._progress.total or 0) + bool(index)
+        if index is not None and index > 0:
+            self._progress.total = (self._progress.total or 0) + 1
         self._progress.update()
 
-    def _print_row(self, file: str, target: str, label: str, score: str, where: str) -> None:
-        file, label, where = map(_printable, (file, label, where))
-        self._print(
-            f"{file:{self._file_width}}  {target:>6}  {label:{self._label_width}}  {score:>11}  {where}"
-        )
+    def _print_rows(self, name: str, result: Result, maps: list[Saved]) -> None:
+        if not self.explained:
+            self._print_row("FILE", "TARGET", "LABEL", result.score_kind.upper(), "RESULT")
+        for saved in maps:
+            target = "-" if saved.map.target < 0 else str(saved.map.target)
+            label = saved.map.label or "-"
+            score = f"{saved.map.score:.4g}"
+            self._print_row(name, target, label, score, _path_and_remarks(result, saved))
+
+    def _print_row(self, file: str, target: str, label: str, score: str, outcome: str) -> None:
+        cells = [
+            _printable(file).ljust(self._file_width),
+            target.rjust(6),
+            _printable(label).ljust(self._label_width),
+            score.rjust(11),
+            _printable(outcome),
+        ]
+        self._print("  ".join(cells))
 
     def _print_object(self, file: str, index: int | None, **fields: Any) -> None:
         self._print(json.dumps({"file": file, "index": index, **fields}))
@@ -111,20 +100,74 @@ class Report:
             print(line, flush=True)
 
 
-def _name(file: str, index: int | None) -> str:
-    return file if index is None else f"{file}[{index}]"
+def _column_width(title: str, cells: Iterable[str], limit: int) -> int:
+    longest = max(len(text) for text in [title, *cells])
+    return min(longest, limit)
 
 
-def _extent(region: Region) -> str:
-    return str(
-        [f"{start}:{stop}" for start, stop in zip(region.start, region.stop, strict=True)]
-    ).replace("'", "")
+def _json_fields(result: Result, saved: Saved) -> dict[str, Any]:
+    """What `--json` says of one map."""
+    return {
+        "target": saved.map.target,
+        "label": saved.map.label,
+        "score": saved.map.score,
+        "heatmap_path": str(saved.heatmap_path),
+        "picture_path": str(saved.picture_path) if saved.picture_path else None,
+        "score_kind": saved.map.score_kind,
+        "blank": saved.map.blank,
+        "no_gradient": saved.map.no_gradient,
+        "align": saved.map.align,
+        "layer": saved.map.layer,
+        "method": result.options.method,
+        "counterfactual": result.options.counterfactual,
+        "contrast": result.options.contrast,
+        "regions": [dataclasses.asdict(region) for region in saved.map.regions],
+        "box": result.box._asdict() if result.box else None,
+        "predicted": result.predicted,
+        "predicted_label": result.predicted_label,
+        "model": result.model,
+        "model_version": result.model_version,
+        "fingerprint": result.fingerprint,
+        "request_id": result.request_id,
+        "error": None,
+    }
+
+
+def _path_and_remarks(result: Result, saved: Saved) -> str:
+    """The table's last cell: the file to open, and what else there is to know of its map."""
+    parts = [str(saved.picture_path or saved.heatmap_path)]
+    if saved.map.blank:
+        parts.append("(blank map)")
+    if saved.map.no_gradient:
+        parts.append("(no gradient at this layer)")
+    if len(result.options.layers) > 1:
+        parts.append(f"(layer {saved.map.layer})")
+    regions = saved.map.regions
+    if regions:
+        parts.append(f"(top region {_as_slices(regions[0])}, of {len(regions)})")
+    return " ".join(parts)
+
+
+def _sample_name(file: str, index: int | None) -> str:
+    if index is None:
+        return file
+    return f"{file}[{index}]"
+
+
+def _as_slices(region: Region) -> str:
+    """A region as NumPy would index it, such as "[3:9, 10:24]"."""
+    slices = [f"{start}:{stop}" for start, stop in zip(region.start, region.stop, strict=True)]
+    return f"[{', '.join(slices)}]"
 
 
 def _printable(text: str) -> str:
-    """A name may hold a line break or a terminal's escape code."""
-    return (
-        text
-        if text.isprintable()
-        else "".join(one if one.isprintable() else ascii(one)[1:-1] for one in text)
-    )
+    """Escapes what cannot be printed. A name may hold a line break or a terminal's escape code."""
+    if text.isprintable():
+        return text
+    return "".join(_escape(character) for character in text)
+
+
+def _escape(character: str) -> str:
+    if character.isprintable():
+        return character
+    return ascii(character).strip("'")

@@ -1,19 +1,21 @@
 """Draws and writes results on several threads, and reports them in order."""
 
-import argparse
 import dataclasses
 import errno
 import os
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
-from gradserve import Error
+from gradserve import Error, Map, Result
 from gradserve.drawing import draw
 from gradserve_server.errors import LoadError
 from gradserve_server.tools.files import folders
 from gradserve_server.tools.files.explaining import Answer
+from gradserve_server.tools.files.reading import FileSample
 from gradserve_server.tools.files.report import Report, Saved
 
 _PICTURE_SUFFIXES = {"jpeg": ".jpg", "png": ".png"}
@@ -22,59 +24,86 @@ _MAX_UNWRITTEN = 4 * _WRITERS
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EROFS)
 
 
-def save_all(
-    answers: Iterator[Answer],
-    listing: folders.Listing,
-    arguments: argparse.Namespace,
-    report: Report,
-) -> None:
-    unwritten: deque[tuple[Answer, Future[list[Saved]]]] = deque()
+class _Write(NamedTuple):
+    """An answer that was handed to a writer thread."""
 
-    def report_written(at_most_left: int) -> None:
-        while unwritten and (len(unwritten) > at_most_left or unwritten[0][1].done()):
-            _report(*unwritten.popleft(), arguments.out, report)
+    answer: Answer
+    future: Future[list[Saved]]
 
-    with ThreadPoolExecutor(_WRITERS) as writers:
+
+@dataclass(frozen=True, kw_only=True)
+class Saver:
+    """A writer of each map as a .npy file and a picture, under one folder."""
+
+    folder: Path
+    places: Mapping[str, Path]
+    """Each file's place under the folder."""
+    picture_format: str
+    """One of "jpeg", "png" and "none"."""
+    picture_size: int
+    """The most pixels on a picture's longer side."""
+
+    def save_all(self, answers: Iterable[Answer], report: Report) -> None:
+        """Saves and reports each answer. Raises `LoadError` once the disk takes no more."""
+        writes: deque[_Write] = deque()
+        with ThreadPoolExecutor(_WRITERS) as writers:
+            try:
+                for answer in answers:
+                    writes.append(_Write(answer, writers.submit(self._save, answer)))
+                    while writes and (len(writes) > _MAX_UNWRITTEN or writes[0].future.done()):
+                        self._report(writes.popleft(), report)
+            finally:
+                # Whatever stopped the run, what is on disk gets its line.
+                while writes:
+                    self._report(writes.popleft(), report)
+
+    def _save(self, answer: Answer) -> list[Saved]:
+        """Writes the files of each map in an answer, or raises the answer's error."""
+        result = answer.result
+        if result.error:
+            raise result.error
+        assert answer.sample
+        place = self.folder / self.places[answer.file]
+        saved = []
+        for number, result_map in enumerate(result.maps):
+            tag = ""
+            if answer.sample.index is not None:
+                tag += f".sample{answer.sample.index}"
+            if len(result.maps) > 1:
+                tag += f".map{number}"
+            contents = self._encode(result, result_map, answer.sample)
+            paths = folders.write_new(place, tag, contents)
+            saved.append(Saved(result_map, *paths))
+        return saved
+
+    def _encode(self, result: Result, result_map: Map, sample: FileSample) -> dict[str, bytes]:
+        """The contents of one map's files, by suffix."""
+        contents = {".npy": folders.npy(result_map.heatmap)}
+        suffix = _PICTURE_SUFFIXES.get(self.picture_format)
+        if suffix:
+            contents[suffix] = draw(
+                dataclasses.replace(result, maps=(result_map,)),
+                sample.sample,
+                channels=sample.channels,
+                format=self.picture_format,
+                max_side=self.picture_size,
+            )
+        return contents
+
+    def _report(self, write: _Write, report: Report) -> None:
+        """Waits for a write to end, and reports how it went."""
+        answer = write.answer
+        index = answer.sample.index if answer.sample else None
         try:
-            for answer in answers:
-                place = arguments.out / listing.files[answer.file]
-                unwritten.append((answer, writers.submit(_save, answer, place, arguments)))
-                report_written(_MAX_UNWRITTEN)
-        finally:  # Whatever stopped the run, what is on disk gets its line.
-            report_written(0)
-
-
-def _save(answer: Answer, place: Path, arguments: argparse.Namespace) -> list[Saved]:
-    _, read, result = answer
-    if result.error:
-        raise result.error
-    assert read
-    saved = []
-    for number, one in enumerate(result.maps):
-        contents = {".npy": folders.npy(one.heatmap)}
-        if suffix := _PICTURE_SUFFIXES.get(arguments.picture):
-            style = {"format": arguments.picture, "max_side": arguments.picture_size}
-            alone = dataclasses.replace(result, maps=(one,))
-            contents[suffix] = draw(alone, read.sample, channels=read.channels, **style)
-        tag = f".sample{read.index}" * (read.index is not None) + f".map{number}" * (
-            len(result.maps) > 1
-        )
-        saved.append(Saved(one, *folders.write_new(place, tag, contents)))
-    return saved
-
-
-def _report(answer: Answer, saving: Future[list[Saved]], out: Path, report: Report) -> None:
-    index = answer.read.index if answer.read else None
-    error = saving.exception()
-    if isinstance(error, OSError) and error.errno in _NO_ROOM:
-        raise LoadError(
-            f"Cannot write to {str(out)!r}: {error.strerror}. Stopped after {report.explained} samples."
-        )
-    if isinstance(error, OSError):
-        report.failure(
-            answer.file, index, f"Cannot write its result to {str(out)!r}: {error.strerror}."
-        )
-    elif isinstance(error, Error):
-        report.failure(answer.file, index, str(error))
-    else:
-        report.success(answer.file, index, answer.result, saving.result())
+            saved = write.future.result()
+        except OSError as error:
+            reason = f"{str(self.folder)!r}: {error.strerror}"
+            if error.errno in _NO_ROOM:
+                raise LoadError(
+                    f"Cannot write to {reason}. Stopped after {report.explained} samples."
+                ) from None
+            report.failure(answer.file, index, f"Cannot write its result to {reason}.")
+        except Error as error:
+            report.failure(answer.file, index, str(error))
+        else:
+            report.success(answer.file, index, answer.result, saved)
