@@ -1,6 +1,5 @@
 """Puts legal ids into the made-up samples that a model is tried on while it loads."""
 
-import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -9,18 +8,18 @@ import tensorflow as tf
 
 from gradserve.results import Array
 from gradserve_server.compiler.analysis.lookups import Lookup, replacing_stray_ids
-from gradserve_server.compiler.graph.tracing import Traced
+from gradserve_server.compiler.graph.traced import Traced
 
 Shapes = tuple[tuple[int, ...], ...]
 
-# Far enough for a year. Anything that is further from 0 keeps its noise, and the guard reads row 0 for it.
+# Far enough for a year. Anything further from 0 keeps its noise, and the guard reads row 0 for it.
 _TRIED_VALUES = (*range(4096), *range(-256, 0))
 _MOST_VALUES = 16
 _NUDGE = 101
 
 
 class _Bounds(NamedTuple):
-    """For each value of one input's sample: whether it becomes an id, and then the legal range."""
+    """The legal range of each value in one input's sample, where that value becomes an id."""
 
     is_id: Array
     lowest: Array
@@ -28,10 +27,15 @@ class _Bounds(NamedTuple):
 
 
 class LegalIds:
-    """Learns by trial which of a sample's values become ids, and what those may be. So any arithmetic will do."""
+    """A source of legal ids for a model's lookups.
+
+    It learns by trial which of a sample's values become ids, and what those may be. So the model
+    may compute its ids with any arithmetic.
+    """
 
     def __init__(self, traced: Traced, lookups: Sequence[Lookup]) -> None:
-        self._traced, self._lookups = traced, lookups
+        self._traced = traced
+        self._lookups = lookups
         self._bounds: dict[Shapes, list[_Bounds]] = {}
 
     def fill_in(self, batches: list[Array], random: np.random.Generator) -> list[Array]:
@@ -42,12 +46,14 @@ class LegalIds:
         if shapes not in self._bounds:
             self._bounds[shapes] = self._find_bounds(batches)
         filled = []
-        for batch, (is_id, lowest, highest) in zip(batches, self._bounds[shapes], strict=True):
-            ids = random.integers(lowest, np.maximum(lowest, highest), batch.shape, endpoint=True)
-            filled.append(np.where(is_id, ids.astype(batch.dtype), batch))
+        for batch, bounds in zip(batches, self._bounds[shapes], strict=True):
+            highest = np.maximum(bounds.lowest, bounds.highest)
+            ids = random.integers(bounds.lowest, highest, batch.shape, endpoint=True)
+            filled.append(np.where(bounds.is_id, ids.astype(batch.dtype), batch))
         return filled
 
     def _find_bounds(self, batches: list[Array]) -> list[_Bounds]:
+        """Starts each input from the widest bounds, and narrows them for each lookup."""
         samples = [batch[:1] for batch in batches]
         bounds = [
             _Bounds(
@@ -62,9 +68,11 @@ class LegalIds:
                 continue
             trial = _Trial(self._traced, self._lookups, lookup, samples)
             values = trial.legal_values()
-            for place in lookup.inputs if values else ():
-                is_id, lowest, highest = bounds[place]
-                is_read = trial.values_read(place, values[0])
+            if not values:
+                continue
+            for input_index in lookup.inputs:
+                is_id, lowest, highest = bounds[input_index]
+                is_read = trial.values_read(input_index, values[0])
                 is_id |= is_read
                 np.maximum(lowest, min(values), out=lowest, where=is_read)
                 np.minimum(highest, max(values), out=highest, where=is_read)
@@ -72,35 +80,54 @@ class LegalIds:
 
 
 class _Trial:
-    """Computes one lookup's ids from samples that are shaped like `samples`."""
+    """The part of a model that computes one lookup's ids, for inputs shaped like `samples`."""
 
     def __init__(
-        self, traced: Traced, lookups: Sequence[Lookup], lookup: Lookup, samples: list[Array]
+        self,
+        traced: Traced,
+        lookups: Sequence[Lookup],
+        lookup: Lookup,
+        samples: list[Array],
     ) -> None:
         graph = traced.graph
+        build = replacing_stray_ids(lookups)
 
-        def ids(*inputs: tf.Tensor) -> tf.Tensor:
-            feeds = dict(zip(graph.inputs, inputs, strict=True))
-            return graph.replay(feeds, [lookup.ids], replacing_stray_ids(lookups))[0]
+        def compute_ids(*inputs: tf.Tensor) -> tf.Tensor:
+            (ids,) = graph.replay(graph.input_feeds(inputs), [lookup.ids], build)
+            return ids
 
-        self._function = tf.function(ids, autograph=False).get_concrete_function(*samples)
-        self._lookup, self._samples = lookup, samples
+        self._function = tf.function(compute_ids, autograph=False).get_concrete_function(*samples)
+        self._lookup = lookup
+        self._samples = samples
 
     def legal_values(self) -> list[int]:
-        """The first run of whole numbers that give legal ids when they fill the inputs."""
-        from_first = itertools.dropwhile(lambda value: not self._is_legal(value), _TRIED_VALUES)
-        return list(itertools.islice(itertools.takewhile(self._is_legal, from_first), _MOST_VALUES))
+        """Returns the first run of whole numbers that give legal ids when they fill the inputs."""
+        values: list[int] = []
+        for value in _TRIED_VALUES:
+            if self._is_legal(value):
+                values.append(value)
+            elif values:
+                break
+            if len(values) == _MOST_VALUES:
+                break
+        return values
 
-    def values_read(self, place: int, legal_value: int) -> Array:
-        """Marks the values of one input that the ids depend on, by changing one row or column at a time."""
-        samples, nudged = self._filled(legal_value), self._filled(legal_value + _NUDGE)[place]
-        sample, usual_ids = samples[place], self._ids(samples)
+    def values_read(self, input_index: int, legal_value: int) -> Array:
+        """Marks the values of one input that the ids depend on.
+
+        It changes one row or column at a time, and sees whether the ids change.
+        """
+        samples = self._filled(legal_value)
+        usual_ids = self._ids(samples)
+        sample = samples[input_index]
+        nudged = self._filled(legal_value + _NUDGE)[input_index]
         is_read = np.ones(sample.shape, bool)
         for axis in range(1, sample.ndim):
+            earlier_axes = (slice(None),) * axis
             for index in range(sample.shape[axis]):
-                part = (slice(None),) * axis + (slice(index, index + 1),)
-                samples[place] = sample.copy()
-                samples[place][part] = nudged[part]
+                part = (*earlier_axes, slice(index, index + 1))
+                samples[input_index] = sample.copy()
+                samples[input_index][part] = nudged[part]
                 if np.array_equal(self._ids(samples), usual_ids):
                     is_read[part] = False
         return is_read

@@ -1,6 +1,6 @@
 """Learns the shape of every tensor in a graph, for one shape of input."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,19 +8,20 @@ import tensorflow as tf
 
 from gradserve.results import Array
 from gradserve_server.compiler.graph.graph import Builder, Graph, producer
-from gradserve_server.compiler.graph.tracing import Traced
+from gradserve_server.compiler.graph.traced import Traced
 from gradserve_server.errors import LoadError, cause
 from gradserve_server.geometry.formulas import SampleShapes
 
-# Tried in turn for axes of any size. Powers of two survive any number of poolings and upsamplings.
+# Tried in turn for axes of any size. Powers of two survive repeated pooling and upsampling.
 _OPEN_SIZES = (2048, 512, 256, 128, 64, 32, 16, 8)
 _MAX_ELEMENTS = 2**18
 # For each op, which of its operands say where it moves elements.
 _ARGUMENTS = {
     **dict.fromkeys(
         """
-        All Any ArgMax ArgMin BatchToSpaceND EuclideanNorm ExpandDims Max Mean Min MirrorPad Pad PadV2 Prod ReverseV2
-        Roll ScaleAndTranslate Slice SpaceToBatchND SplitV StridedSlice Sum Transpose
+        All Any ArgMax ArgMin BatchToSpaceND EuclideanNorm ExpandDims Max Mean Min MirrorPad Pad
+        PadV2 Prod ReverseV2 Roll ScaleAndTranslate Slice SpaceToBatchND SplitV StridedSlice Sum
+        Transpose
         """.split(),  # noqa: SIM905
         slice(1, None),
     ),
@@ -32,7 +33,7 @@ _ARGUMENTS = {
 
 @dataclass(frozen=True)
 class Observation:
-    """What one trial run showed."""
+    """The shapes and types of a graph's tensors in one trial run."""
 
     batch: int
     sample_shapes: SampleShapes
@@ -44,100 +45,160 @@ class Observation:
 
 
 def observe(
-    traced: Traced, declared: Sequence[tuple[int, ...]] | None, build: Builder
+    traced: Traced,
+    declared: Sequence[tuple[int, ...]] | None,
+    build: Builder,
 ) -> Observation:
-    """Uses a batch of two where the model allows, so that the batch axis can be followed."""
+    """Tries the graph on the `declared` sample shapes, or else on plausible ones until it runs."""
+    graph = traced.graph
     specs = list(traced.inputs.values())
     has_open_sizes = any(None in spec.shape[1:].as_list() for spec in specs)
-    failure: Exception | None = None
-    for shapes in [declared] if declared else _plausible_shapes(specs):
-        for batch in (1,) if specs[0].shape[0] == 1 else (2, 1):
-            inputs = [
-                np.ones((batch, *shape), spec.dtype.as_numpy_dtype)
-                for spec, shape in zip(specs, shapes, strict=True)
-            ]
-            try:
-                seen = _observe(traced.graph, inputs, has_open_sizes, build)
-            except (ValueError, tf.errors.OpError) as error:
-                failure = failure or error
-                continue
-            if all(seen.shapes[output][:1] == (batch,) for output in traced.graph.outputs):
-                return seen
+    first_failure: Exception | None = None
+    for inputs in _trial_inputs(specs, declared):
+        try:
+            seen = _observe(graph, inputs, has_open_sizes, build)
+        except (ValueError, tf.errors.OpError) as error:
+            first_failure = first_failure or error
+            continue
+        if all(seen.shapes[output][:1] == (seen.batch,) for output in graph.outputs):
+            return seen
+
     if traced.fixed_batch > 1:
         raise LoadError(
-            f"It runs only on batches of exactly {traced.fixed_batch}. Save it with an open batch size."
+            f"It runs only on batches of exactly {traced.fixed_batch}. "
+            "Save it with an open batch size."
         )
-    if failure is None:
+    if first_failure is None:
         raise LoadError("One of its outputs has no batch axis.")
     raise LoadError(
-        f"It does not run on a trial input: {cause(failure)} If it needs certain sizes, list them in `shapes`."
+        f"It does not run on a trial input: {cause(first_failure)} "
+        "If it needs certain sizes, list them in `shapes`."
     )
+
+
+def _trial_inputs(
+    specs: list[tf.TensorSpec],
+    declared: Sequence[tuple[int, ...]] | None,
+) -> Iterator[list[Array]]:
+    """Yields the inputs to try. A batch of two comes first, so its axis can be followed."""
+    candidates = [declared] if declared else _plausible_shapes(specs)
+    batch_sizes = [2, 1]
+    if specs[0].shape[0] == 1:
+        batch_sizes = [1]
+    for sample_shapes in candidates:
+        for batch in batch_sizes:
+            yield [
+                np.ones((batch, *shape), spec.dtype.as_numpy_dtype)
+                for spec, shape in zip(specs, sample_shapes, strict=True)
+            ]
 
 
 def _plausible_shapes(specs: list[tf.TensorSpec]) -> list[tuple[tuple[int, ...], ...]]:
-    def fill(shape: Sequence[int | None], guess: int, stretch: int) -> tuple[int, ...]:
-        last = max((axis for axis, size in enumerate(shape) if not size), default=None)
-        wide = stretch if list(shape).count(None) > 1 else 1
-        return tuple(
-            size or guess * (wide if axis == last else 1) for axis, size in enumerate(shape)
-        )
-
+    """Lists guesses at the inputs' sample shapes, best first."""
+    guesses = []
     # Oblong first, since a model that crops or pads to a square shows it only then.
-    filled = [
-        tuple(fill(spec.shape[1:], guess, wide) for spec in specs)
-        for wide in (2, 1)
-        for guess in _OPEN_SIZES
-    ]
-    small = [shapes for shapes in filled if max(map(np.prod, shapes)) <= _MAX_ELEMENTS]
-    return list(dict.fromkeys(small or filled[-1:]))
+    for stretch in (2, 1):
+        for size in _OPEN_SIZES:
+            guesses.append(tuple(_fill_open_sizes(spec.shape[1:], size, stretch) for spec in specs))
+    small = [shapes for shapes in guesses if max(map(np.prod, shapes)) <= _MAX_ELEMENTS]
+    if not small:
+        return guesses[-1:]
+    return list(dict.fromkeys(small))
+
+
+def _fill_open_sizes(shape: Sequence[int | None], guess: int, stretch: int) -> tuple[int, ...]:
+    """Gives each open axis the size `guess`. The last of several is `stretch` times as long."""
+    sizes = [size or guess for size in shape]
+    if list(shape).count(None) > 1:
+        last_open_axis = max(axis for axis, size in enumerate(shape) if not size)
+        sizes[last_open_axis] *= stretch
+    return tuple(sizes)
 
 
 def _observe(
-    graph: Graph, inputs: list[Array], has_open_sizes: bool, build: Builder
+    graph: Graph,
+    inputs: list[Array],
+    has_open_sizes: bool,
+    build: Builder,
 ) -> Observation:
-    dependent = graph.descendants(graph.inputs)
-    tensors = [
-        *graph.inputs,
-        *graph.outputs,
-        *(name for name in graph.consumers if producer(name) in dependent),
-    ]
-    arguments: list[str] = []
-    for name, node in graph.nodes.items():
-        if name in graph.data_nodes:
-            arguments += node.input[_ARGUMENTS.get(node.op, slice(0))]
-            if (
-                node.op == "ConcatV2" or "Conv" in node.op
-            ):  # For the shapes of class tokens and of kernels.
-                tensors += node.input
+    """Traces the graph for `inputs`, and runs it only for what tracing does not tell."""
+    measured = _tensors_to_measure(graph)
+    arguments = _arguments_to_read(graph)
     seen = Observation(
-        len(inputs[0]), tuple(array.shape[1:] for array in inputs), has_open_sizes, {}, {}, {}
+        batch=len(inputs[0]),
+        sample_shapes=tuple(array.shape[1:] for array in inputs),
+        has_open_sizes=has_open_sizes,
+        shapes={},
+        dtypes={},
+        values={},
     )
 
-    def not_known_statically(
-        *feeds: tf.Tensor,
-    ) -> tuple[dict[str, tf.Tensor], dict[str, tf.Tensor]]:
-        found = graph.replay(
-            dict(zip(graph.inputs, feeds, strict=True)), [*tensors, *arguments], build
-        )
-        shapes, values = {}, {}
-        for name, tensor in zip(tensors, found, strict=False):
-            seen.dtypes[name] = tensor.dtype
-            if tensor.dtype in (tf.variant, tf.resource):
-                seen.shapes[name] = ()
-            elif tensor.shape.is_fully_defined():
-                seen.shapes[name] = tuple(tensor.shape)
-            else:
-                shapes[name] = tf.shape(tensor)
-        for name, tensor in zip(arguments, found[len(tensors) :], strict=True):
-            if (value := tf.get_static_value(tensor)) is None:
-                values[name] = tensor
-            else:
-                seen.values[name] = value
-        return shapes, values
+    def record(*feeds: tf.Tensor) -> tuple[dict[str, tf.Tensor], dict[str, tf.Tensor]]:
+        tensors = graph.replay(graph.input_feeds(feeds), [*measured, *arguments], build)
+        unknown_shapes = _record_static_shapes(seen, measured, tensors[: len(measured)])
+        unknown_values = _record_static_values(seen, arguments, tensors[len(measured) :])
+        return unknown_shapes, unknown_values
 
-    function = tf.function(not_known_statically, autograph=False).get_concrete_function(*inputs)
+    function = tf.function(record, autograph=False).get_concrete_function(*inputs)
     if function.outputs:
         shapes, values = function(*map(tf.constant, inputs))
-        seen.shapes.update({name: tuple(shape.numpy().tolist()) for name, shape in shapes.items()})
-        seen.values.update({name: value.numpy() for name, value in values.items()})
+        for name, shape in shapes.items():
+            seen.shapes[name] = tuple(shape.numpy().tolist())
+        for name, value in values.items():
+            seen.values[name] = value.numpy()
     return seen
+
+
+def _tensors_to_measure(graph: Graph) -> list[str]:
+    """Names the tensors whose shapes the analysis needs."""
+    dependent = graph.descendants(graph.inputs)
+    tensors = [*graph.inputs, *graph.outputs]
+    tensors += [tensor for tensor in graph.consumers if producer(tensor) in dependent]
+    for name, node in graph.nodes.items():
+        # Class tokens and kernels do not depend on the inputs, but their shapes matter too.
+        if name in graph.data_nodes and (node.op == "ConcatV2" or "Conv" in node.op):
+            tensors += node.input
+    return tensors
+
+
+def _arguments_to_read(graph: Graph) -> list[str]:
+    """Names the tensors whose values the analysis needs."""
+    arguments: list[str] = []
+    for name, node in graph.nodes.items():
+        if name in graph.data_nodes and node.op in _ARGUMENTS:
+            arguments += node.input[_ARGUMENTS[node.op]]
+    return arguments
+
+
+def _record_static_shapes(
+    seen: Observation,
+    names: list[str],
+    tensors: list[tf.Tensor],
+) -> dict[str, tf.Tensor]:
+    """Records the types and shapes that tracing tells. Returns tensors for the other shapes."""
+    unknown = {}
+    for name, tensor in zip(names, tensors, strict=True):
+        seen.dtypes[name] = tensor.dtype
+        if tensor.dtype in (tf.variant, tf.resource):
+            seen.shapes[name] = ()
+        elif tensor.shape.is_fully_defined():
+            seen.shapes[name] = tuple(tensor.shape)
+        else:
+            unknown[name] = tf.shape(tensor)
+    return unknown
+
+
+def _record_static_values(
+    seen: Observation,
+    names: list[str],
+    tensors: list[tf.Tensor],
+) -> dict[str, tf.Tensor]:
+    """Records the values that tracing tells. Returns the other tensors."""
+    unknown = {}
+    for name, tensor in zip(names, tensors, strict=True):
+        value = tf.get_static_value(tensor)
+        if value is None:
+            unknown[name] = tensor
+        else:
+            seen.values[name] = value
+    return unknown

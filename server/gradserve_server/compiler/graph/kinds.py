@@ -3,16 +3,18 @@
 # Each element of the result comes from the same element of each operand.
 ELEMENTWISE = frozenset(
     """
-    Abs Acos Acosh Add AddN AddV2 AdjustContrastv2 AdjustHue AdjustSaturation Angle Asin Asinh Atan Atan2 Atanh
-    BiasAdd BitwiseAnd BitwiseOr BitwiseXor Bucketize Cast Ceil CheckNumerics CheckNumericsV2 ClipByValue Complex
-    ComplexAbs Conj Cos Cosh Digamma Div DivNoNan Elu EnsureShape Equal Erf Erfc Erfinv Exp Expm1
-    FakeQuantWithMinMaxArgs FakeQuantWithMinMaxVars FakeQuantWithMinMaxVarsPerChannel Floor FloorDiv FloorMod
-    FusedBatchNorm FusedBatchNormV2 FusedBatchNormV3 Greater GreaterEqual HSVToRGB Identity Imag Inv IsFinite IsInf
-    IsNan LeakyRelu LeftShift Less LessEqual Lgamma Log Log1p LogicalAnd LogicalNot LogicalOr LookupTableFindV2
-    MatrixBandPart Maximum Minimum Mod Mul MulNoNan Neg NotEqual Pow PreventGradient QuantizeAndDequantizeV2
-    QuantizeAndDequantizeV3 QuantizeAndDequantizeV4 RGBToHSV Real RealDiv Reciprocal Relu Relu6 RightShift Rint Round
-    Rsqrt Select SelectV2 Selu Sigmoid Sign Sin Sinh Snapshot Softplus Softsign Sqrt Square SquaredDifference
-    StopGradient Sub Tan Tanh TruncateDiv TruncateMod Xdivy Xlog1py Xlogy
+    Abs Acos Acosh Add AddN AddV2 AdjustContrastv2 AdjustHue AdjustSaturation Angle Asin Asinh Atan
+    Atan2 Atanh BiasAdd BitwiseAnd BitwiseOr BitwiseXor Bucketize Cast Ceil CheckNumerics
+    CheckNumericsV2 ClipByValue Complex ComplexAbs Conj Cos Cosh Digamma Div DivNoNan Elu
+    EnsureShape Equal Erf Erfc Erfinv Exp Expm1 FakeQuantWithMinMaxArgs FakeQuantWithMinMaxVars
+    FakeQuantWithMinMaxVarsPerChannel Floor FloorDiv FloorMod FusedBatchNorm FusedBatchNormV2
+    FusedBatchNormV3 Greater GreaterEqual HSVToRGB Identity Imag Inv IsFinite IsInf IsNan LeakyRelu
+    LeftShift Less LessEqual Lgamma Log Log1p LogicalAnd LogicalNot LogicalOr LookupTableFindV2
+    MatrixBandPart Maximum Minimum Mod Mul MulNoNan Neg NotEqual Pow PreventGradient
+    QuantizeAndDequantizeV2 QuantizeAndDequantizeV3 QuantizeAndDequantizeV4 RGBToHSV Real RealDiv
+    Reciprocal Relu Relu6 RightShift Rint Round Rsqrt Select SelectV2 Selu Sigmoid Sign Sin Sinh
+    Snapshot Softplus Softsign Sqrt Square SquaredDifference StopGradient Sub Tan Tanh TruncateDiv
+    TruncateMod Xdivy Xlog1py Xlogy
     """.split()  # noqa: SIM905
 )
 # Each element stays where it is, but depends on the others along the last axis.
@@ -37,6 +39,7 @@ REDUCTIONS = frozenset(
 CONDITIONALS = frozenset({"If", "StatelessIf"})
 LOOPS = frozenset({"StatelessWhile", "While"})
 
+# These keep every element, and change at most its type or its index.
 RESHAPES = frozenset(
     {"Cast", "EnsureShape", "ExpandDims", "Identity", "Reshape", "Squeeze", "Transpose"}
 )

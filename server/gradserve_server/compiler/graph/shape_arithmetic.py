@@ -1,4 +1,4 @@
-"""Reads the sums that a graph does on shapes, such as where a centre crop begins, as formulas."""
+"""Turns a graph's arithmetic on shapes, such as where a centre crop begins, into formulas."""
 
 import functools
 import math
@@ -10,17 +10,20 @@ import numpy as np
 import tensorflow as tf
 
 from gradserve.results import Array
-from gradserve_server.compiler.graph.graph import Graph, producer
+from gradserve_server.compiler.graph.graph import Graph
 from gradserve_server.compiler.graph.ops import Node
 from gradserve_server.geometry.formulas import Formula, call
 
 
 class NotArithmetic(Exception):
-    """The tensor is computed by an op that is not known here."""
+    """The error for a tensor that is computed by an op that is not known here."""
 
 
 class ShapeArithmetic:
-    """`shape_of` gives a tensor's shape, with a formula for each size that varies."""
+    """An evaluator for the tensors that a graph computes from shapes and constants alone.
+
+    `shape_of` gives a tensor's shape, with a formula for each size that varies.
+    """
 
     def __init__(self, graph: Graph, shape_of: Callable[[str], Sequence[Any]]) -> None:
         self._graph = graph
@@ -28,56 +31,67 @@ class ShapeArithmetic:
         self._values: dict[str, Array] = {}
 
     def value(self, tensor: str) -> Array:
-        """An array of numbers and formulas."""
+        """Returns a tensor as an array of numbers and formulas, or raises NotArithmetic."""
         if tensor not in self._values:
-            self._values[tensor] = np.asarray(
-                self._read(self._graph.nodes[producer(tensor)]), object
-            )
+            node = self._graph.node_of(tensor)
+            self._values[tensor] = np.asarray(self._evaluate(node), object)
         return self._values[tensor]
 
-    def _read(self, node: Node) -> Any:
+    def _evaluate(self, node: Node) -> Any:
         if node.op == "Const":
             return tf.make_ndarray(node.attr["value"].tensor)
         if node.op == "Shape":
             return self._shape_of(node.input[0])
-        if node.op in _REARRANGEMENTS:
-            return _REARRANGEMENTS[node.op](node, *map(self.value, node.input))
-        function = _cast(node) if node.op == "Cast" else _ELEMENTWISE.get(node.op)
-        if function is None:
-            raise NotArithmetic
-        each = np.frompyfunc(functools.partial(call, function), len(node.input), 1)
-        return each(*map(self.value, node.input))
+        if node.op in _ARRAY_OPS:
+            return _ARRAY_OPS[node.op](node, *self._operands(node))
+        on_scalars = functools.partial(call, _scalar_function(node))
+        on_arrays = np.frompyfunc(on_scalars, nin=len(node.input), nout=1)
+        return on_arrays(*self._operands(node))
+
+    def _operands(self, node: Node) -> list[Array]:
+        return [self.value(tensor) for tensor in node.input]
 
 
 def strided_index(
-    node: Node, begin: Sequence[Any], end: Sequence[Any], strides: Sequence[Any]
+    node: Node,
+    begin: Sequence[Any],
+    end: Sequence[Any],
+    strides: Sequence[Any],
 ) -> list[Any]:
-    """A StridedSlice's index as Python writes it: slices, whole numbers, None and `...`."""
+    """Returns a StridedSlice's index as Python writes it: slices, whole numbers, None and `...`."""
 
-    def masked(name: str, place: int) -> bool:
-        return bool(node.attr[f"{name}_mask"].i >> place & 1)
+    def is_set(mask: str, bit: int) -> bool:
+        return bool((node.attr[mask].i >> bit) & 1)
 
     index: list[Any] = []
-    for place, stride in enumerate(strides):
-        if masked("ellipsis", place):
+    for entry, stride in enumerate(strides):
+        if is_set("ellipsis_mask", entry):
             index.append(...)
-        elif masked("new_axis", place):
+        elif is_set("new_axis_mask", entry):
             index.append(None)
-        elif masked("shrink_axis", place):
-            index.append(begin[place])
+        elif is_set("shrink_axis_mask", entry):
+            index.append(begin[entry])
         else:
-            start = None if masked("begin", place) else begin[place]
-            stop = None if masked("end", place) else end[place]
+            start = None if is_set("begin_mask", entry) else begin[entry]
+            stop = None if is_set("end_mask", entry) else end[entry]
             index.append(slice(start, stop, stride))
     return index
 
 
-def _cast(node: Node) -> Callable[[Any], Any]:
+def _scalar_function(node: Node) -> Callable[..., Any]:
+    """Returns what an elementwise op does to each element."""
+    if node.op in _ELEMENTWISE:
+        return _ELEMENTWISE[node.op]
+    if node.op != "Cast":
+        raise NotArithmetic
     dtype = tf.as_dtype(node.attr["DstT"].type)
-    return int if dtype.is_integer else dtype.as_numpy_dtype
+    if dtype.is_integer:
+        return int
+    return dtype.as_numpy_dtype
 
 
 def _constant(array: Array) -> Any:
+    """Returns an array as plain numbers, for an argument that may not be a formula."""
     if any(isinstance(value, Formula) for value in array.flat):
         raise NotArithmetic
     return array.tolist()
@@ -87,12 +101,29 @@ def _select(condition: bool, if_true: Any, if_false: Any) -> Any:
     return if_true if condition else if_false
 
 
-def _sliced(node: Node, array: Array, *arguments: Array) -> Any:
-    return array[tuple(strided_index(node, *map(_constant, arguments)))]
+def _concatenate(node: Node, *operands: Array) -> Any:
+    *arrays, axis = operands
+    return np.concatenate(arrays, _constant(axis))
 
 
-def _reduced(function: Callable[[Any, Any], Any], node: Node, array: Array, axes: Array) -> Any:
-    if array.ndim != 1 or not array.size or not axes.size or node.attr["keep_dims"].b:
+def _gather(node: Node, array: Array, indices: Array, axis: Array) -> Any:
+    return array.take(_constant(indices), _constant(axis))
+
+
+def _squeeze(node: Node, array: Array) -> Any:
+    axes = tuple(node.attr["squeeze_dims"].list.i)
+    return array.squeeze(axes or None)
+
+
+def _strided_slice(node: Node, array: Array, begin: Array, end: Array, strides: Array) -> Any:
+    index = strided_index(node, _constant(begin), _constant(end), _constant(strides))
+    return array[tuple(index)]
+
+
+def _reduce(function: Callable[[Any, Any], Any], node: Node, array: Array, axes: Array) -> Any:
+    """Reduces a vector to a scalar. No other reduction is known."""
+    is_vector = array.ndim == 1 and array.size > 0
+    if not is_vector or not axes.size or node.attr["keep_dims"].b:
         raise NotArithmetic
     return functools.reduce(functools.partial(call, function), array)
 
@@ -122,16 +153,17 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "SelectV2": _select,
     "Sub": operator.sub,
 }
-_REARRANGEMENTS: dict[str, Callable[..., Any]] = {
-    "All": functools.partial(_reduced, operator.and_),
-    "Any": functools.partial(_reduced, operator.or_),
-    "ConcatV2": lambda node, *arrays: np.concatenate(arrays[:-1], _constant(arrays[-1])),
-    "GatherV2": lambda node, array, indices, axis: array.take(_constant(indices), _constant(axis)),
+# Each takes the node and then its operands.
+_ARRAY_OPS: dict[str, Callable[..., Any]] = {
+    "All": functools.partial(_reduce, operator.and_),
+    "Any": functools.partial(_reduce, operator.or_),
+    "ConcatV2": _concatenate,
+    "GatherV2": _gather,
     "Identity": lambda node, array: array,
     "Pack": lambda node, *arrays: np.stack(arrays, node.attr["axis"].i),
-    "Prod": functools.partial(_reduced, operator.mul),
+    "Prod": functools.partial(_reduce, operator.mul),
     "Range": lambda node, *arguments: np.arange(*map(_constant, arguments)),
     "Reshape": lambda node, array, shape: array.reshape(_constant(shape)),
-    "Squeeze": lambda node, array: array.squeeze(tuple(node.attr["squeeze_dims"].list.i) or None),
-    "StridedSlice": _sliced,
+    "Squeeze": _squeeze,
+    "StridedSlice": _strided_slice,
 }
