@@ -6,13 +6,15 @@ from typing import Any
 
 import keras
 import tensorflow as tf
-from tensorflow.python.ops.lookup_ops import LookupInterface
 
 from gradserve_server.compiler.graph.tables import as_bytes
 from gradserve_server.engines.reference import Function, traced
+from gradserve_server.private.keras import all_layers, is_layer
+from gradserve_server.private.tensorflow import is_lookup_table
 
 _ANY_DEVICE = ""
-# A traced function reads ResNet-50's 320 variables five times as fast as an op for each, but must wake a thread.
+# A traced function reads ResNet-50's 320 variables five times as fast as an op for each, but must
+# wake a thread.
 _WORTH_A_FUNCTION = 16
 # A DLPack capsule points to a structure whose first field is the address of the tensor's values.
 _CapsuleReader = ctypes.PYFUNCTYPE(
@@ -24,39 +26,52 @@ _read_capsule = _CapsuleReader(("PyCapsule_GetPointer", ctypes.pythonapi))
 class WeightWatch:
     """A record of a model's weights at one moment. One thread at a time may use it.
 
-    TensorFlow never writes to a buffer that a tensor shares: it gives the variable a new one. So while the record holds
-    each variable's value, a variable whose buffer has not moved has not changed, and its values need not be compared.
+    TensorFlow never writes to a buffer that a tensor shares: it gives the variable a new one. So
+    while the record holds each variable's value, a variable whose buffer has not moved has not
+    changed, and its values need not be compared.
     """
 
     def __init__(self, model: Any) -> None:
         self._model = model
         self._unlisted = _unlisted_state(model)
         self._state = self._current_state()
-        unwrapped = [
-            part.value if isinstance(part, keras.Variable) else part for part in self._state
-        ]
-        self._read_all = _reader([part for part in unwrapped if isinstance(part, tf.Variable)])
+        self._read_all = _reader(_variables_among(self._state))
         self._values = self._read_all()
         self._addresses = [_address(value) for value in self._values]
 
     def has_changed(self) -> bool:
         """Whether any weight has another value, or the model has other weights or lookup tables."""
-        if list(map(id, self._current_state())) != list(map(id, self._state)):
+        if _identities(self._current_state()) != _identities(self._state):
             return True
-        for place, value in enumerate(self._read_all()):
+        for index, value in enumerate(self._read_all()):
             address = _address(value)
-            if address is not None and address == self._addresses[place]:
+            if address is not None and address == self._addresses[index]:
                 continue
-            if bytes(as_bytes(value)) != bytes(as_bytes(self._values[place])):
+            if bytes(as_bytes(value)) != bytes(as_bytes(self._values[index])):
                 return True
-            self._values[place] = value
-            self._addresses[place] = address
+            self._values[index] = value
+            self._addresses[index] = address
         return False
 
     def _current_state(self) -> list[Any]:
-        return _listed_weights(self._model) + [
-            getattr(layer, name, None) for layer, name in self._unlisted
-        ]
+        """Returns the variables and lookup tables that the model has now."""
+        unlisted = [getattr(layer, attribute, None) for layer, attribute in self._unlisted]
+        return _listed_weights(self._model) + unlisted
+
+
+def _identities(state: list[Any]) -> list[int]:
+    return list(map(id, state))
+
+
+def _variables_among(state: list[Any]) -> list[tf.Variable]:
+    """Returns TensorFlow's variables, including those that Keras 3 wraps in its own."""
+    variables = []
+    for item in state:
+        if isinstance(item, keras.Variable):
+            item = item.value
+        if isinstance(item, tf.Variable):
+            variables.append(item)
+    return variables
 
 
 def _reader(variables: list[tf.Variable]) -> Callable[[], list[tf.Tensor]]:
@@ -72,22 +87,26 @@ def _reader(variables: list[tf.Variable]) -> Callable[[], list[tf.Tensor]]:
 
 def _listed_weights(model: Any) -> list[Any]:
     """Returns the variables of a Keras model or of a loaded SavedModel."""
-    if hasattr(model, "_flatten_layers"):
+    if is_layer(model):
         return list(model.weights)
     signatures = getattr(model, "signatures", {})
     return [variable for signature in signatures.values() for variable in signature.variables]
 
 
 def _unlisted_state(model: Any) -> list[tuple[Any, str]]:
-    """Returns the layer and attribute of what `weights` leaves out: lookup tables, and Keras 3's plain variables."""
-    kinds = (LookupInterface, tf.Variable) if isinstance(model, keras.Layer) else LookupInterface
-    layers = model._flatten_layers() if hasattr(model, "_flatten_layers") else []
-    return [
-        (layer, name)
-        for layer in layers
-        for name, value in vars(layer).items()
-        if isinstance(value, kinds)
-    ]
+    """Returns the layer and attribute of everything that `model.weights` leaves out.
+
+    That is lookup tables and, in Keras 3, TensorFlow's plain variables.
+    """
+    if not is_layer(model):
+        return []
+    is_keras_3 = isinstance(model, keras.Layer)
+    unlisted = []
+    for layer in all_layers(model):
+        for attribute, value in vars(layer).items():
+            if is_lookup_table(value) or (is_keras_3 and isinstance(value, tf.Variable)):
+                unlisted.append((layer, attribute))
+    return unlisted
 
 
 def _address(tensor: tf.Tensor) -> int | None:

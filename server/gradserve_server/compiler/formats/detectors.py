@@ -4,9 +4,10 @@ from collections.abc import Iterable
 from typing import Any
 
 from gradserve_server.errors import LoadError
+from gradserve_server.private.keras import all_layers, is_layer, package_of
 from gradserve_server.settings import ModelSettings
 
-# By package and name, so that neither package has to be imported. Subclasses count too.
+# By package and name, so that neither package has to be imported.
 _KNOWN_CLASSES = {
     ("keras_hub", "ObjectDetector"),
     ("keras_cv", "FasterRCNN"),
@@ -17,25 +18,26 @@ _KNOWN_CLASSES = {
 
 
 def is_detector(model_class: type) -> bool:
-    return any(
-        (base.__module__.partition(".")[0], base.__name__) in _KNOWN_CLASSES
-        for base in model_class.__mro__
-    )
+    """Whether a class is a known detector, or derives from one."""
+    return any((package_of(base), base.__name__) in _KNOWN_CLASSES for base in model_class.__mro__)
 
 
 def classes_in(model: Any) -> list[type]:
     """Returns the class of a model, and those of its layers at any depth."""
-    layers = model._flatten_layers() if hasattr(model, "_flatten_layers") else [model]
-    return [type(layer) for layer in layers]
+    if not is_layer(model):
+        return [type(model)]
+    return [type(layer) for layer in all_layers(model)]
 
 
 def refuse_without_task(classes: Iterable[type], settings: ModelSettings) -> None:
     """Refuses a known detector, unless the settings say how to read one of its outputs."""
     if settings.task or any(output.task for output in settings.outputs.values()):
         return
-    for model_class in filter(is_detector, classes):
-        raise LoadError(
-            f"{model_class.__name__} is an object detector, and detectors are not supported yet: a map would explain "
-            "a sum over all of its candidate boxes, and its regions would not be detections. To explain a raw output "
-            'all the same, set `task`, such as `task = "regression"`, and choose the output with `output`.'
-        )
+    for model_class in classes:
+        if is_detector(model_class):
+            raise LoadError(
+                f"{model_class.__name__} is an object detector, and detectors are not supported "
+                "yet: a map would explain a sum over all of its candidate boxes, and its regions "
+                "would not be detections. To explain a raw output all the same, set `task`, such "
+                'as `task = "regression"`, and choose the output with `output`.'
+            )

@@ -1,15 +1,19 @@
-"""keras-hub presets, with the labels and preprocessing that they carry."""
+"""keras-hub presets, with the labels and preprocessing that they carry.
+
+keras-hub takes seconds to import, so each function that needs it imports it.
+"""
 
 import json
 import logging
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from gradserve_server.compiler.formats import detectors
 from gradserve_server.compiler.formats.stored_code import refuse_code_in_config
 from gradserve_server.errors import LoadError, cause
+from gradserve_server.private.keras import preset_class, preset_file
 from gradserve_server.request.preprocess import ResizeThenCrop
 from gradserve_server.settings import ModelSettings, Preprocessing
 
@@ -17,19 +21,30 @@ IMAGENET_CLASSES = 1000
 _DOWNLOAD_ADVICE = "Check its name and your network connection."
 _PILLOW_FILTERS = {0: "nearest", 2: "bilinear", 3: "bicubic"}
 _TIMM_DEFAULT_CROP = 0.875
-# keras-hub converts these timm architectures' backbones, and leaves their classifiers as they were initialised.
+# keras-hub converts these timm architectures' backbones, and leaves their classifiers random.
 _TIMM_WITHOUT_CLASSIFIER = ("mobilenetv5",)
-# Older configs of these transformers processors give `size` as one number, which is then the shorter side.
+# Older configs of these transformers processors give `size` as one number: the shorter side.
 _SIZED_BY_SHORTER_SIDE = ("Bit", "CLIP", "ConvNext", "MobileNet", "MobileViT")
 _CONVNEXT_UNCROPPED_FROM = 384
 
 log = logging.getLogger(__name__)
 
 
+class _Crop(NamedTuple):
+    """The resize and centre crop of a transformers processor, as fields of `ResizeThenCrop`."""
+
+    size: tuple[int, int]
+    resized: tuple[int, int]
+    crop_mode: str
+
+
 def is_remote(source: str) -> bool:
+    """Whether a source is a hub's address, or the name of one of keras-hub's own presets."""
     if "://" in source:
         return True
-    if not source.replace("_", "").replace(".", "").isalnum() or "_" not in source:
+    without_separators = source.replace("_", "").replace(".", "")
+    looks_like_preset = "_" in source and without_separators.isalnum()
+    if not looks_like_preset:
         return False
     import keras_hub
 
@@ -40,10 +55,12 @@ def is_remote(source: str) -> bool:
 
 
 def load(
-    preset: str, settings: ModelSettings
+    preset: str,
+    settings: ModelSettings,
 ) -> tuple[Any, tuple[str, ...] | None, Preprocessing | None]:
     """Returns a preset's model, its labels and its preprocessing."""
-    config, task = _read_json(preset, "config.json"), _read_json(preset, "task.json")
+    config = _read_json(preset, "config.json")
+    task = _read_json(preset, "task.json")
     if not config:
         raise LoadError(f"It has no config.json, or could not be downloaded. {_DOWNLOAD_ADVICE}")
     if not settings.trust_code:
@@ -57,91 +74,112 @@ def load(
             "It has no task.weights.h5, so its last layers would be random. "
             "Copy that file into the preset, or save the trained model again with `save_to_preset`."
         )
+    return model, _labels(model, config), _preprocessing(preset, model, config)
 
-    labels = None
-    if names := config.get("id2label"):
-        labels = tuple(names[index] for index in sorted(names, key=int))
-    elif model.num_classes == IMAGENET_CLASSES:
-        labels = imagenet_labels()
 
-    # keras-hub keeps only a part of what timm and transformers publish, or nothing at all.
-    if "input_size" in config.get("pretrained_cfg", {}):
-        return model, labels, _from_timm(config["pretrained_cfg"])
-    preprocessing = carried_preprocessing(model)
-    processor = _read_json(preset, "preprocessor_config.json") if "model_type" in config else {}
-    if processor and (preprocessing is None or _processor_crop(processor)):
-        preprocessing = _from_image_processor(processor, model.input_shape[1:3])
-    return model, labels, preprocessing
+def _labels(model: Any, config: dict[str, Any]) -> tuple[str, ...] | None:
+    labels_by_id = config.get("id2label")
+    if labels_by_id:
+        return tuple(labels_by_id[class_id] for class_id in sorted(labels_by_id, key=int))
+    if model.num_classes == IMAGENET_CLASSES:
+        return imagenet_labels()
+    return None
+
+
+def _preprocessing(preset: str, model: Any, config: dict[str, Any]) -> Preprocessing | None:
+    """Returns the preprocessing that a preset was published with.
+
+    keras-hub keeps only a part of what timm and transformers publish, or nothing at all.
+    """
+    timm_config = config.get("pretrained_cfg", {})
+    if "input_size" in timm_config:
+        return _from_timm(timm_config)
+    carried = carried_preprocessing(model)
+    if not _is_from_transformers(config):
+        return carried
+    processor = _read_json(preset, "preprocessor_config.json")
+    if processor and (carried is None or _processor_crop(processor)):
+        return _from_image_processor(processor, model.input_shape[1:3])
+    return carried
+
+
+def _is_from_transformers(config: dict[str, Any]) -> bool:
+    return "model_type" in config
 
 
 def _task_class(task: dict[str, Any]) -> Any:
-    """Returns the class that a task.json names. Given another, keras-hub would put new layers on the backbone."""
+    """Returns the class that a task.json names.
+
+    Given another class, keras-hub would put new layers on the backbone.
+    """
     import keras_hub
-    from keras_hub.src.utils.preset_utils import check_config_class
 
     if not task:
         return keras_hub.models.ImageClassifier
-    named = check_config_class(task)
-    if not issubclass(named, keras_hub.models.ImageClassifier | keras_hub.models.ObjectDetector):
+    task_class = preset_class(task)
+    image_tasks = (keras_hub.models.ImageClassifier, keras_hub.models.ObjectDetector)
+    if not issubclass(task_class, image_tasks):
         raise LoadError(
-            f"It is a preset of {named.__name__}, not of an image classifier. "
+            f"It is a preset of {task_class.__name__}, not of an image classifier. "
             "Load it with keras-hub, save it as a .keras file, and name that instead."
         )
-    return named
+    return task_class
 
 
 def _refuse_missing_classifier(config: dict[str, Any], task: dict[str, Any]) -> None:
-    """Refuses a preset for which keras-hub would make up a classifier, or fail without saying why."""
-    if "class_name" in config:  # keras-hub's own
+    """Refuses a preset for which keras-hub would make up a classifier, or fail obscurely."""
+    if "class_name" in config:  # keras-hub's own format.
         has_classifier = bool(task)
-    elif "model_type" in config:  # transformers
-        has_classifier = any(
-            "ForImageClassification" in name for name in config.get("architectures") or ()
-        )
-    else:  # timm
+    elif _is_from_transformers(config):
+        architectures = config.get("architectures") or ()
+        has_classifier = any("ForImageClassification" in name for name in architectures)
+    else:  # timm's format.
         has_classifier = config.get("num_classes") != 0
     if not has_classifier:
         raise LoadError(
             "It is a backbone with no trained classifier, so its predictions would be random. "
             "Name a preset that was trained to classify."
         )
-    if str(config.get("architecture")).startswith(_TIMM_WITHOUT_CLASSIFIER):
+    architecture = str(config.get("architecture"))
+    if architecture.startswith(_TIMM_WITHOUT_CLASSIFIER):
         raise LoadError(
-            f"keras-hub does not read the classifier of timm's {config['architecture']}, so its predictions would be "
-            "random. Name a preset in keras-hub's own format instead."
+            f"keras-hub does not read the classifier of timm's {architecture}, so its predictions "
+            "would be random. Name a preset in keras-hub's own format instead."
         )
 
 
 def imagenet_labels() -> tuple[str, ...]:
+    """Returns the names of ImageNet's classes, by index."""
     import keras_hub
 
-    in_order = -np.arange(IMAGENET_CLASSES)[None]
-    return tuple(
-        name
-        for name, _ in keras_hub.utils.decode_imagenet_predictions(in_order, IMAGENET_CLASSES)[0]
-    )
+    # Falling scores make the ranking list every class in order.
+    scores = -np.arange(IMAGENET_CLASSES)[None]
+    (ranking,) = keras_hub.utils.decode_imagenet_predictions(scores, IMAGENET_CLASSES)
+    return tuple(name for name, _ in ranking)
 
 
 def carried_preprocessing(model: Any) -> Preprocessing | None:
-    """What a keras-hub task applies in `predict`, and does not apply when it is called."""
-    converter = getattr(getattr(model, "preprocessor", None), "image_converter", None)
+    """Returns what a keras-hub task applies in `predict`, and does not apply when it is called."""
+    preprocessor = getattr(model, "preprocessor", None)
+    converter = getattr(preprocessor, "image_converter", None)
     if converter is None:
         return None
     scaling = Preprocessing(
         scale=1.0 if converter.scale is None else converter.scale,
         mean=0.0 if converter.offset is None else np.negative(converter.offset).tolist(),
     )
-    if converter.pad_to_aspect_ratio and detectors.is_detector(type(model)):
-        # The published detectors all pad. They are served only on request, and then without that step.
+    if converter.pad_to_aspect_ratio:
+        if not detectors.is_detector(type(model)):
+            raise LoadError(
+                "Its preprocessor pads images, which is not supported. "
+                "Crop or stretch them instead."
+            )
+        # The published detectors all pad. They are served only on request, and without that step.
         log.warning(
             "The preprocessor of %s pads images. They will be scaled, but not padded.",
             type(model).__name__,
         )
         return scaling
-    if converter.pad_to_aspect_ratio:
-        raise LoadError(
-            "Its preprocessor pads images, which is not supported. Crop or stretch them instead."
-        )
     has_size = converter.image_size is not None or None not in model.inputs[0].shape[1:]
     return Preprocessing(
         size=converter.image_size,
@@ -158,13 +196,15 @@ def _from_timm(config: dict[str, Any]) -> Preprocessing:
     size = config["input_size"][1:]
     fraction = config.get("crop_pct") or _TIMM_DEFAULT_CROP
     interpolation = config.get("interpolation", "bicubic")
+    if interpolation not in _PILLOW_FILTERS.values():
+        interpolation = "bilinear"
     return ResizeThenCrop(
         size=size,
         resized=(int(size[0] / fraction), int(size[1] / fraction)),
         crop=min(fraction, 1),
         crop_mode=config.get("crop_mode") or "center",
         rounds_margin=True,
-        interpolation=interpolation if interpolation in _PILLOW_FILTERS.values() else "bilinear",
+        interpolation=interpolation,
         antialias=True,
         scale=1 / 255,
         mean=config["mean"],
@@ -173,44 +213,57 @@ def _from_timm(config: dict[str, Any]) -> Preprocessing:
 
 
 def _from_image_processor(config: dict[str, Any], size: tuple[int, int]) -> Preprocessing:
-    """Returns what a transformers processor does, given its config and the size that the model takes."""
-    normalizes = config.get("do_normalize", True)
-    fields = {
-        "size": size if all(size) else None,
+    """Returns what a transformers processor does, given its config and the model's input size."""
+    fields: dict[str, Any] = {
         "interpolation": _PILLOW_FILTERS.get(config.get("resample", 2), "bilinear"),
         "antialias": True,  # Pillow, which these processors use, always does.
-        "scale": config.get("rescale_factor", 1 / 255) if config.get("do_rescale", True) else 1.0,
-        "mean": config.get("image_mean", 0.5) if normalizes else 0.0,
-        "std": config.get("image_std", 0.5) if normalizes else 1.0,
+        "size": size if all(size) else None,
+        "scale": 1.0,
+        "mean": 0.0,
+        "std": 1.0,
     }
+    if config.get("do_rescale", True):
+        fields["scale"] = config.get("rescale_factor", 1 / 255)
+    if config.get("do_normalize", True):
+        fields["mean"] = config.get("image_mean", 0.5)
+        fields["std"] = config.get("image_std", 0.5)
+
     crop = _processor_crop(config)
     if crop is None:
         return Preprocessing.model_validate(fields)
-    fraction = min(*np.divide(crop["size"], crop["resized"]), 1)
-    return ResizeThenCrop.model_validate(fields | crop | {"crop": fraction, "rounds_margin": False})
+    fields |= crop._asdict()
+    fields["crop"] = min(*np.divide(crop.size, crop.resized), 1)
+    fields["rounds_margin"] = False
+    return ResizeThenCrop.model_validate(fields)
 
 
-def _processor_crop(config: dict[str, Any]) -> dict[str, Any] | None:
-    """Returns the `size`, `resized` and `crop_mode` of a transformers processor, or None if it does not crop."""
+def _processor_crop(config: dict[str, Any]) -> _Crop | None:
+    """Returns how a transformers processor crops, or None if it does not."""
     size = config.get("size")
-    if config.get("crop_pct") and size:  # ConvNeXt's processor, whose `size` is that of the crop.
-        cropped = _height_and_width(size)
-        if cropped[0] >= _CONVNEXT_UNCROPPED_FROM:
-            return None
-        shorter_side = int(cropped[0] / config["crop_pct"])
-        return {"size": cropped, "resized": (shorter_side, shorter_side), "crop_mode": "center"}
-    if not (config.get("do_center_crop") and size):
+    if not size:
+        return None
+    if config.get("crop_pct"):
+        return _convnext_crop(_height_and_width(size), config["crop_pct"])
+    if not config.get("do_center_crop"):
         return None
     if isinstance(size, dict):
-        keeps_shape = "shortest_edge" in size
+        keeps_aspect_ratio = "shortest_edge" in size
     else:
         processor = config.get("image_processor_type") or config.get("feature_extractor_type", "")
-        keeps_shape = processor.startswith(_SIZED_BY_SHORTER_SIDE)
-    return {
-        "size": _height_and_width(config.get("crop_size") or size),
-        "resized": _height_and_width(size),
-        "crop_mode": "center" if keeps_shape else "squash",
-    }
+        keeps_aspect_ratio = processor.startswith(_SIZED_BY_SHORTER_SIDE)
+    return _Crop(
+        size=_height_and_width(config.get("crop_size") or size),
+        resized=_height_and_width(size),
+        crop_mode="center" if keeps_aspect_ratio else "squash",
+    )
+
+
+def _convnext_crop(size: tuple[int, int], fraction: float) -> _Crop | None:
+    """Returns the crop of ConvNeXt's processor, whose `size` is the size after cropping."""
+    if size[0] >= _CONVNEXT_UNCROPPED_FROM:
+        return None
+    shorter_side = int(size[0] / fraction)
+    return _Crop(size=size, resized=(shorter_side, shorter_side), crop_mode="center")
 
 
 def _height_and_width(size: int | dict[str, int]) -> tuple[int, int]:
@@ -222,17 +275,17 @@ def _height_and_width(size: int | dict[str, int]) -> tuple[int, int]:
 
 
 def _read_json(preset: str, name: str) -> dict[str, Any]:
-    """Empty if the preset has no such file."""
+    """Returns one of a preset's JSON files, or an empty dict if it has no such file."""
     path = _find_file(preset, name)
-    return json.loads(path.read_bytes()) if path else {}
+    if path is None:
+        return {}
+    return json.loads(path.read_bytes())
 
 
 def _find_file(preset: str, name: str) -> Path | None:
     """Returns one of a preset's files, downloaded if need be, or None if it has no such file."""
-    from keras_hub.src.utils.preset_utils import get_file
-
     try:
-        return Path(get_file(preset, name))
+        return Path(preset_file(preset, name))
     except FileNotFoundError:
         return None
     except Exception as error:  # Each hub's client has errors of its own.

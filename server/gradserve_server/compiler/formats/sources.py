@@ -1,4 +1,4 @@
-"""Opens a model in whichever format its owner saved it."""
+"""Recognises the format of a model's source, and opens it."""
 
 import importlib
 import json
@@ -11,213 +11,274 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import h5py
 import tensorflow as tf
 from google.protobuf.message import DecodeError
-from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 from gradserve_server.compiler.formats import presets
 from gradserve_server.compiler.formats.stored_code import refuse_code_in_config, refuse_host_ops
 from gradserve_server.errors import LoadError, cause
+from gradserve_server.private.keras import is_keras_hub_config, saved_layer_configs
+from gradserve_server.private.tensorflow import saved_model_graphs
 from gradserve_server.settings import ModelSettings, Preprocessing
 
 _IMPORT_PATH = re.compile(r"[A-Za-z_][\w.]*:[A-Za-z_][\w.]*")
+# How Keras 2 and Keras 3 report a custom object that they were not given.
 _UNKNOWN_CLASS = re.compile(
     r"(?:Unknown [\w ]+: |Could not locate (?:class|function) )'?([\w>.-]*\w)"
 )
-_DAMAGE = (DecodeError, EOFError, json.JSONDecodeError, tf.errors.DataLossError, zipfile.BadZipFile)
-_FORMATS = "a .keras or .h5 file, a model.json with its weights, a SavedModel folder, a keras-hub preset or module:function"
+_DAMAGE_ERRORS = (
+    DecodeError,
+    EOFError,
+    json.JSONDecodeError,
+    tf.errors.DataLossError,
+    zipfile.BadZipFile,
+)
+_HDF5_SUFFIXES = (".h5", ".hdf5")
+_KNOWN_SOURCES = (
+    "a .keras or .h5 file, a model.json with its weights, a SavedModel folder, "
+    "a keras-hub preset or module:function"
+)
 
 
 @dataclass(frozen=True)
 class Loaded:
+    """A model in memory, with the labels and preprocessing that came with it."""
+
     model: Any
     labels: tuple[str, ...] | None = None
     preprocessing: Preprocessing | None = None
 
 
+def load(source: str, settings: ModelSettings, folder: Path) -> Loaded:
+    """Opens a model, or raises LoadError. Relative paths and module names start from `folder`."""
+    try:
+        return _Loader(settings, folder).load(source)
+    except LoadError:
+        raise
+    except Exception as error:  # The libraries raise anything at all for a file they cannot read.
+        raise LoadError(_describe_failure(error)) from error
+
+
+def _describe_failure(error: Exception) -> str:
+    unknown_classes = _UNKNOWN_CLASS.findall(str(error))
+    if unknown_classes:
+        name = unknown_classes[-1]
+        return (
+            f"It uses the custom object {name!r}. "
+            f'Add `custom_objects = {{ "{name}" = "module:name" }}`.'
+        )
+    if isinstance(error, _DAMAGE_ERRORS) or "truncated file" in str(error):
+        return f"It is damaged or cut short: {cause(error)}"
+    return f"It cannot be read: {cause(error)}"
+
+
 @dataclass(frozen=True)
 class _Loader:
+    """A reader of one model's source, with a method for each format."""
+
     settings: ModelSettings
     folder: Path
 
-    def source(self, source: str) -> Loaded:
+    def load(self, source: str) -> Loaded:
         path = self.folder / Path(source).expanduser()
-        if not path.exists():
-            if presets.is_remote(source):
-                return self.preset(source)
-            if _IMPORT_PATH.fullmatch(source):
-                return Loaded(self.imported(source)())
-            raise LoadError(f"There is no such file or folder. A source is {_FORMATS}.")
-        for matches, load in _LOCAL_FORMATS:
-            if matches(path):
-                return load(self, path)
-        if path.is_file() and path.suffix.lower() in (".keras", ".h5", ".hdf5"):
+        if path.exists():
+            return self._load_path(path)
+        if presets.is_remote(source):
+            return self.load_preset(source)
+        if _IMPORT_PATH.fullmatch(source):
+            build_model = self._import_object(source)
+            return Loaded(build_model())
+        raise LoadError(f"There is no such file or folder. A source is {_KNOWN_SOURCES}.")
+
+    def _load_path(self, path: Path) -> Loaded:
+        for file_format in _FILE_FORMATS:
+            if file_format.matches(path):
+                return file_format.load(self, path)
+        if path.is_file() and path.suffix.lower() in (".keras", *_HDF5_SUFFIXES):
             raise LoadError(
                 f"It is cut short or is not a {path.suffix} file ({path.stat().st_size} bytes)."
             )
-        raise LoadError(f"It is not {_FORMATS}.")
+        raise LoadError(f"It is not {_KNOWN_SOURCES}.")
 
-    def keras_archive(self, path: Path) -> Loaded:
+    def load_keras_archive(self, path: Path) -> Loaded:
         with zipfile.ZipFile(path) as archive:
             if "config.json" not in archive.namelist():
                 raise LoadError(
                     "It is a zip archive, but not a Keras model: it has no config.json."
                 )
-            config, metadata = (
-                json.loads(archive.read(name)) for name in ("config.json", "metadata.json")
-            )
-        if str(config.get("module")).startswith("keras_hub"):
+            config = json.loads(archive.read("config.json"))
+            metadata = json.loads(archive.read("metadata.json"))
+        if is_keras_hub_config(config):
             importlib.import_module("keras_hub")  # Registers its classes.
-        keras = self.keras_for(config, metadata.get("keras_version"))
-        with _with_suffix(path, ".keras") as name:
-            model = keras.models.load_model(
-                name, self.custom_objects(), False, not self.settings.trust_code
-            )
+        self._refuse_untrusted_code(config)
+        keras = _keras_that_wrote(metadata.get("keras_version"))
+        model = self._load_model_file(keras, path, ".keras")
         return Loaded(model, preprocessing=presets.carried_preprocessing(model))
 
-    def hdf5(self, path: Path) -> Loaded:
+    def load_hdf5(self, path: Path) -> Loaded:
         with h5py.File(path) as file:
-            config, version = file.attrs.get("model_config"), file.attrs.get("keras_version")
+            config = file.attrs.get("model_config")
+            version = file.attrs.get("keras_version")
         if config is None:
             raise LoadError(
                 "It holds weights but no architecture. Name the model.json that goes with it."
             )
-        keras = self.keras_for(json.loads(config), version)
-        with _with_suffix(path, ".h5") as name:
-            return Loaded(
-                keras.models.load_model(
-                    name, self.custom_objects(), False, not self.settings.trust_code
-                )
-            )
+        self._refuse_untrusted_code(json.loads(config))
+        keras = _keras_that_wrote(version)
+        return Loaded(self._load_model_file(keras, path, ".h5"))
 
-    def json_and_weights(self, path: Path) -> Loaded:
-        path = path / "model.json" if path.is_dir() else path
+    def load_json_and_weights(self, path: Path) -> Loaded:
+        if path.is_dir():
+            path = path / "model.json"
         config = json.loads(path.read_bytes())
         if not isinstance(config, dict) or "class_name" not in config:
             raise LoadError("It is JSON, but not a Keras model: it has no class_name.")
-        keras = self.keras_for(config, config.get("keras_version"))
-        found = sorted(
-            one for one in path.parent.iterdir() if one.suffix.lower() in (".h5", ".hdf5")
-        )
-        weights = [one for one in found if one.name.startswith(f"{path.stem}.")] or found
-        if len(weights) != 1:
-            names = [one.name for one in weights] or "none"
-            raise LoadError(
-                f"It needs exactly one .h5 file of weights beside it, but found {names}."
-            )
-        if self.settings.trust_code and keras.__name__ == "keras":
-            model = keras.saving.deserialize_keras_object(
-                config, self.custom_objects(), safe_mode=False
-            )
+        self._refuse_untrusted_code(config)
+        keras = _keras_that_wrote(config.get("keras_version"))
+        weights_path = _weights_beside(path)
+
+        custom_objects = self._custom_objects()
+        is_keras_3 = keras.__name__ == "keras"
+        if is_keras_3 and self.settings.trust_code:
+            model = keras.saving.deserialize_keras_object(config, custom_objects, safe_mode=False)
         else:
-            model = keras.models.model_from_json(json.dumps(config), self.custom_objects())
-        with h5py.File(weights[0]) as file:
-            suffix = ".weights.h5" if "vars" in file else ".h5"
-        with _with_suffix(weights[0], suffix) as name:
-            model.load_weights(name)
+            model = keras.models.model_from_json(json.dumps(config), custom_objects)
+        with _with_suffix(weights_path, _weights_suffix(weights_path)) as link:
+            model.load_weights(link)
         return Loaded(model)
 
-    def saved_model(self, path: Path) -> Loaded:
-        """Reads the graph alone. Where that is enough, a Lambda layer's Python never runs."""
+    def load_saved_model(self, path: Path) -> Loaded:
+        """Reads the graph alone where that is enough, so a Lambda layer's Python never runs."""
         folder = path if path.is_dir() else path.parent
-        graphs = [
-            one.graph_def
-            for one in SavedModel.FromString((folder / "saved_model.pb").read_bytes()).meta_graphs
-        ]
-        if not graphs:
+        graph_defs = saved_model_graphs((folder / "saved_model.pb").read_bytes())
+        if not graph_defs:
             raise EOFError("saved_model.pb holds no graph")
-        for graph in () if self.settings.trust_code else graphs:
-            refuse_host_ops(
-                [*graph.node, *(node for body in graph.library.function for node in body.node_def)]
-            )
+        if not self.settings.trust_code:
+            for graph_def in graph_defs:
+                refuse_host_ops(graph_def.node)
+                for body in graph_def.library.function:
+                    refuse_host_ops(body.node_def)
+
         model = tf.saved_model.load(str(folder))
-        if model.signatures or not (metadata := folder / "keras_metadata.pb").exists():
+        metadata_path = folder / "keras_metadata.pb"
+        if model.signatures or not metadata_path.exists():
             return Loaded(model)
-        # Saved without traces, so only Keras can rebuild it.
-        from tf_keras.protobuf.saved_metadata_pb2 import SavedMetadata
 
-        config = [
-            json.loads(node.metadata)
-            for node in SavedMetadata.FromString(metadata.read_bytes()).nodes
-        ]
-        return Loaded(
-            self.keras_for(config, "2.").models.load_model(
-                str(folder), self.custom_objects(), False
+        # It was saved without traces, so only Keras 2 can rebuild it.
+        self._refuse_untrusted_code(saved_layer_configs(metadata_path.read_bytes()))
+        keras = importlib.import_module("tf_keras")
+        return Loaded(keras.models.load_model(str(folder), self._custom_objects(), compile=False))
+
+    def load_preset(self, source: Path | str) -> Loaded:
+        model, labels, preprocessing = presets.load(str(source), self.settings)
+        return Loaded(model, labels, preprocessing)
+
+    def _load_model_file(self, keras: Any, path: Path, suffix: str) -> Any:
+        with _with_suffix(path, suffix) as link:
+            return keras.models.load_model(
+                link,
+                custom_objects=self._custom_objects(),
+                compile=False,
+                safe_mode=not self.settings.trust_code,
             )
-        )
 
-    def preset(self, source: Path | str) -> Loaded:
-        return Loaded(*presets.load(str(source), self.settings))
-
-    def keras_for(self, config: Any, version: object) -> Any:
-        """Keras 3 refuses many Keras 2 files, so each file goes to the library that wrote it."""
+    def _refuse_untrusted_code(self, config: Any) -> None:
         if not self.settings.trust_code:
             refuse_code_in_config(config)
-        written_by = version.decode() if isinstance(version, bytes) else str(version)
-        return importlib.import_module(
-            "tf_keras" if written_by.startswith(("1.", "2.")) else "keras"
-        )
 
-    def custom_objects(self) -> dict[str, Any]:
-        named = self.settings.custom_objects.items()
-        return {
-            name: self.imported(value) if isinstance(value, str) else value for name, value in named
-        }
+    def _custom_objects(self) -> dict[str, Any]:
+        custom_objects = {}
+        for name, value in self.settings.custom_objects.items():
+            if isinstance(value, str):
+                value = self._import_object(value)
+            custom_objects[name] = value
+        return custom_objects
 
-    def imported(self, name: str) -> Any:
-        if (folder := str(self.folder.resolve())) not in sys.path:
+    def _import_object(self, import_path: str) -> Any:
+        """Imports "module:name", where the module may lie in the model's folder."""
+        folder = str(self.folder.resolve())
+        if folder not in sys.path:
             sys.path.append(folder)
-        return pkgutil.resolve_name(name)
+        return pkgutil.resolve_name(import_path)
+
+
+def _keras_that_wrote(version: object) -> Any:
+    """Imports the library for a file's `keras_version`. Keras 3 refuses many Keras 2 files."""
+    if isinstance(version, bytes):
+        version = version.decode()
+    if str(version).startswith(("1.", "2.")):
+        return importlib.import_module("tf_keras")
+    return importlib.import_module("keras")
+
+
+def _weights_beside(json_path: Path) -> Path:
+    """Finds the weights for an architecture: the file of the same stem, or else the only one."""
+    siblings = sorted(json_path.parent.iterdir())
+    hdf5_files = [path for path in siblings if path.suffix.lower() in _HDF5_SUFFIXES]
+    same_stem = [path for path in hdf5_files if path.name.startswith(f"{json_path.stem}.")]
+    candidates = same_stem or hdf5_files
+    if len(candidates) != 1:
+        names = [path.name for path in candidates] or "none"
+        raise LoadError(f"It needs exactly one .h5 file of weights beside it, but found {names}.")
+    return candidates[0]
+
+
+def _weights_suffix(path: Path) -> str:
+    """Returns the suffix under which Keras reads the layout that a weights file has."""
+    with h5py.File(path) as file:
+        if "vars" in file:
+            return ".weights.h5"
+    return ".h5"
+
+
+@contextmanager
+def _with_suffix(path: Path, suffix: str) -> Iterator[str]:
+    """Gives a temporary link to a file, since Keras tells formats apart by their suffix alone."""
+    with tempfile.TemporaryDirectory() as folder:
+        link = Path(folder, f"model{suffix}")
+        link.symlink_to(path.resolve())
+        yield str(link)
+
+
+def _is_saved_model(path: Path) -> bool:
+    return path.name == "saved_model.pb" or (path / "saved_model.pb").exists()
+
+
+def _is_json_and_weights(path: Path) -> bool:
+    return path.suffix.lower() == ".json" or (path / "model.json").exists()
+
+
+def _is_preset(path: Path) -> bool:
+    return (path / "config.json").exists()
 
 
 def _is_hdf5(path: Path) -> bool:
-    """HDF5 also looks for its signature at each power of two, where the weights in a .keras archive may begin."""
+    """Whether a file is HDF5, and not a zip archive that holds HDF5.
+
+    HDF5 also looks for its signature at each power of two, where the weights in a .keras archive
+    may begin.
+    """
     if not h5py.is_hdf5(path):
         return False
     with path.open("rb") as file:
         return file.read(2) != b"PK"
 
 
-_LOCAL_FORMATS: list[tuple[Callable[[Path], bool], Callable[[_Loader, Path], Loaded]]] = [
-    (
-        lambda path: path.name == "saved_model.pb" or (path / "saved_model.pb").exists(),
-        _Loader.saved_model,
-    ),
-    (
-        lambda path: path.suffix.lower() == ".json" or (path / "model.json").exists(),
-        _Loader.json_and_weights,
-    ),
-    (lambda path: (path / "config.json").exists(), _Loader.preset),
-    (_is_hdf5, _Loader.hdf5),
-    (zipfile.is_zipfile, _Loader.keras_archive),
-]
+class _FileFormat(NamedTuple):
+    """A way to store a model on disk: how to recognise it, and how to open it."""
+
+    matches: Callable[[Path], bool]
+    load: Callable[[_Loader, Path], Loaded]
 
 
-@contextmanager
-def _with_suffix(path: Path, suffix: str) -> Iterator[str]:
-    """Keras goes by a file's name, and we by its content."""
-    with tempfile.TemporaryDirectory() as folder:
-        (link := Path(folder, f"model{suffix}")).symlink_to(path.resolve())
-        yield str(link)
-
-
-def load(source: str, settings: ModelSettings, folder: Path) -> Loaded:
-    """Relative paths and module names start from `folder`."""
-    try:
-        return _Loader(settings, folder).source(source)
-    except LoadError:
-        raise
-    except (
-        Exception
-    ) as error:  # The libraries raise anything at all for a file that they cannot read.
-        if unknown := _UNKNOWN_CLASS.findall(str(error)):
-            name = unknown[-1]
-            raise LoadError(
-                f'It uses the custom object {name!r}. Add `custom_objects = {{ "{name}" = "module:name" }}`.'
-            ) from error
-        if isinstance(error, _DAMAGE) or "truncated file" in str(error):
-            raise LoadError(f"It is damaged or cut short: {cause(error)}") from error
-        raise LoadError(f"It cannot be read: {cause(error)}") from error
+# The first that matches is used.
+_FILE_FORMATS = (
+    _FileFormat(_is_saved_model, _Loader.load_saved_model),
+    _FileFormat(_is_json_and_weights, _Loader.load_json_and_weights),
+    _FileFormat(_is_preset, _Loader.load_preset),
+    _FileFormat(_is_hdf5, _Loader.load_hdf5),
+    _FileFormat(zipfile.is_zipfile, _Loader.load_keras_archive),
+)

@@ -15,26 +15,37 @@ _ADVICE = (
 
 
 def refuse_code_in_config(config: Any) -> None:
-    for table in _tables(config):
-        kind, details = table.get("class_name"), table.get("config")
-        if isinstance(kind, str) and (
-            kind.rpartition(">")[2] in _CODE_LAYERS or kind == "__lambda__"
-        ):
-            name = f" {quote(str(details.get('name', '')))}" if isinstance(details, dict) else ""
-            raise LoadError(
-                f"Its {kind.strip('_')} layer{name} would run code stored in the file. {_ADVICE}"
-            )
+    """Raises LoadError if a Keras config has a layer that would run stored code."""
+    for entry in _nested_dicts(config):
+        class_name = entry.get("class_name")
+        if not isinstance(class_name, str) or not _runs_code(class_name):
+            continue
+        layer = f"{class_name.strip('_')} layer"
+        layer_config = entry.get("config")
+        if isinstance(layer_config, dict):
+            name = str(layer_config.get("name", ""))
+            layer += f" {quote(name)}"
+        raise LoadError(f"Its {layer} would run code stored in the file. {_ADVICE}")
 
 
 def refuse_host_ops(nodes: Iterable[Node]) -> None:
+    """Raises LoadError if one of the ops would run Python or touch files."""
     for node in nodes:
         if node.op in _HOST_OPS:
             raise LoadError(f"Its {node.op} op would run Python or touch files. {_ADVICE}")
 
 
-def _tables(value: Any) -> Iterator[dict[str, Any]]:
+def _runs_code(class_name: str) -> bool:
+    without_package = class_name.rpartition(">")[2]  # A registered class is "package>Name".
+    return without_package in _CODE_LAYERS or class_name == "__lambda__"
+
+
+def _nested_dicts(value: Any) -> Iterator[dict[str, Any]]:
+    """Yields every dict in parsed JSON, at any depth."""
     if isinstance(value, dict):
         yield value
-    if isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _tables(item)
+        for item in value.values():
+            yield from _nested_dicts(item)
+    elif isinstance(value, list):
+        for item in value:
+            yield from _nested_dicts(item)
