@@ -1,12 +1,18 @@
-"""Reads the small text files that users name. It imports little, since the command line's clients need it too."""
+"""Reads the small text files that users name.
+
+It imports little, since the command line's clients need it too.
+"""
 
 import re
 from pathlib import Path
 
 from gradserve_server.errors import LoadError
 
+_TOKEN = re.compile(r"[!-~]+")  # Printable ASCII, without spaces.
+
 
 def read_text(path: Path) -> str:
+    """Reads UTF-8, with or without a byte order mark, or raises LoadError."""
     try:
         return path.read_text(encoding="utf-8-sig")
     except OSError as error:
@@ -16,9 +22,10 @@ def read_text(path: Path) -> str:
 
 
 def read_tokens(token_file: Path) -> list[str]:
+    """Reads one token from each line that is neither blank nor a comment."""
     lines = [line.strip() for line in read_text(token_file).split("\n")]
     tokens = [line for line in lines if line and not line.startswith("#")]
-    if not tokens or not all(re.fullmatch(r"[!-~]+", token) for token in tokens):
+    if not tokens or not all(_TOKEN.fullmatch(token) for token in tokens):
         raise LoadError(
             f"{str(token_file)!r} must hold at least one token: ASCII with no spaces, one a line."
         )

@@ -11,93 +11,121 @@ SETTINGS_FILE = "settings.toml"
 Stamp = frozenset[tuple[object, ...]]
 """Changes whenever a version's files do, or its model's settings, or a file that those name."""
 Versions = dict[int, tuple[Path, Stamp]]
+"""The folder and the stamp of each of a model's versions, by number."""
+
+_VERSION_LIMIT = 2**63
+# A folder that holds one of these is itself the model.
+_MODEL_FOLDER_FILES = {"saved_model.pb", "model.json", "config.json"}
+_MODEL_SUFFIXES = (".keras", ".h5", ".hdf5")
 
 
 def scan(root: Path) -> dict[str, Versions | OSError]:
-    """A folder that cannot be read costs that model alone. Hidden ones, such as a copy in progress, are passed over."""
-    found: dict[str, Versions | OSError] = {}
-    for model in sorted(root.iterdir()):
+    """Returns each model's versions, or the error that kept its folder from being read.
+
+    Hidden folders, such as a copy in progress, are passed over.
+    """
+    models: dict[str, Versions | OSError] = {}
+    for folder in sorted(root.iterdir()):
         try:
-            if MODEL_NAME.fullmatch(model.name) and model.is_dir():
-                found[model.name] = versions_in(model)
+            if MODEL_NAME.fullmatch(folder.name) and folder.is_dir():
+                models[folder.name] = versions_in(folder)
         except OSError as error:
-            found[model.name] = error
-    return found
+            models[folder.name] = error
+    return models
 
 
 def versions_in(model: Path) -> Versions:
-    entries, settings = sorted(model.iterdir()), model / SETTINGS_FILE
-    named = settings.read_bytes() if settings.is_file() else b""
-    shared = _stamp(
-        [
-            one
-            for one in entries
-            if one == settings or (os.fsencode(one.name) in named and one.is_file())
-        ]
-    )
-    return {
-        int(entry.name): (entry, shared | _stamp(_files_under(entry)))
-        for entry in entries
-        if entry.name.isascii()
-        and entry.name.isdigit()
-        and 0 < int(entry.name) < 2**63
-        and entry.is_dir()
-    }
+    """Returns the versions in one model's folder."""
+    entries = sorted(model.iterdir())
+    shared_stamp = _stamp(_shared_files(model, entries))
+    versions = {}
+    for entry in entries:
+        if _is_version_number(entry.name) and entry.is_dir():
+            stamp = shared_stamp | _stamp(_files_under(entry))
+            versions[int(entry.name)] = (entry, stamp)
+    return versions
 
 
 def read_settings(folder: Path) -> ModelSettings:
-    """A version's own keys replace its model's."""
+    """Reads the settings of the version in `folder`. Its own keys replace its model's."""
     table: dict[str, Any] = {}
     for path in (folder.parent / SETTINGS_FILE, folder / SETTINGS_FILE):
-        table |= _with_labels_anchored(read_table(path), path.parent) if path.is_file() else {}
-    return validate(
-        ModelSettings, table if "source" in table else table | {"source": _only_model(folder)}
-    )
+        if path.is_file():
+            file_table = read_table(path)
+            _make_label_paths_absolute(file_table, path.parent)
+            table |= file_table
+    if "source" not in table:
+        table["source"] = _only_model(folder)
+    return validate(ModelSettings, table)
 
 
-def _with_labels_anchored(table: dict[str, Any], folder: Path) -> dict[str, Any]:
+def _is_version_number(name: str) -> bool:
+    return name.isascii() and name.isdigit() and 0 < int(name) < _VERSION_LIMIT
+
+
+def _shared_files(model: Path, entries: list[Path]) -> list[Path]:
+    """Picks out a model's settings file, and the files whose names appear in it."""
+    settings_path = model / SETTINGS_FILE
+    settings_text = b""
+    if settings_path.is_file():
+        settings_text = settings_path.read_bytes()
+    shared = []
+    for entry in entries:
+        is_named = os.fsencode(entry.name) in settings_text
+        if entry == settings_path or (is_named and entry.is_file()):
+            shared.append(entry)
+    return shared
+
+
+def _make_label_paths_absolute(table: dict[str, Any], folder: Path) -> None:
+    """Starts each path of labels from `folder`. The table has not been validated yet."""
+    sections = [table]
     outputs = table.get("outputs")
-    for output in (table, *(outputs.values() if isinstance(outputs, dict) else ())):
-        if (
-            isinstance(output, dict)
-            and isinstance(labels := output.get("labels"), str)
-            and labels != "imagenet"
-        ):
-            output["labels"] = str(folder.absolute() / labels)
-    return table
+    if isinstance(outputs, dict):
+        sections += [output for output in outputs.values() if isinstance(output, dict)]
+    for section in sections:
+        labels = section.get("labels")
+        if isinstance(labels, str) and labels != "imagenet":
+            section["labels"] = str(folder.absolute() / labels)
 
 
 def _only_model(folder: Path) -> str:
+    """Returns the source of the one model in a version's folder."""
     names = sorted(path.name for path in folder.iterdir() if not path.name.startswith("."))
-    if {"saved_model.pb", "model.json", "config.json"} & set(names):
+    if _MODEL_FOLDER_FILES.intersection(names):
         return str(folder.absolute())
-    models = [name for name in names if name.lower().endswith((".keras", ".h5", ".hdf5"))]
+    models = [name for name in names if name.lower().endswith(_MODEL_SUFFIXES)]
     if len(models) != 1:
         raise LoadError(
-            f"{str(folder)!r} must hold one model, but has {models or 'none'}. Or name it with `source`."
+            f"{str(folder)!r} must hold one model, but has {models or 'none'}. "
+            "Or name it with `source`."
         )
     return models[0]
 
 
 def _files_under(folder: Path) -> list[Path]:
-    files, visited = [folder], set()
-    for parent, folders, names in os.walk(folder, followlinks=True):
+    """Lists a folder and the files at any depth that are not hidden. Links may form cycles."""
+    files = [folder]
+    visited = set()
+    for parent, subfolders, names in os.walk(folder, followlinks=True):
         visited.add(os.path.realpath(parent))
-        folders[:] = [
-            name for name in folders if os.path.realpath(Path(parent, name)) not in visited
+        subfolders[:] = [
+            name for name in subfolders if os.path.realpath(Path(parent, name)) not in visited
         ]
         files += [Path(parent, name) for name in names if not name.startswith(".")]
     return files
 
 
 def _stamp(files: list[Path]) -> Stamp:
-    stamps: set[tuple[object, ...]] = set()
-    for path in files:
-        try:
-            status = path.stat()
-        except OSError as error:
-            stamps.add((path, error.errno))
-        else:  # A folder's time also changes for hidden files, which do not count.
-            content = () if path.is_dir() else (status.st_size, status.st_mtime_ns, status.st_ino)
-            stamps.add((path, status.st_mode, status.st_uid, status.st_gid, *content))
-    return frozenset(stamps)
+    return frozenset(_file_stamp(path) for path in files)
+
+
+def _file_stamp(path: Path) -> tuple[object, ...]:
+    try:
+        status = path.stat()
+    except OSError as error:
+        return (path, error.errno)
+    access = (path, status.st_mode, status.st_uid, status.st_gid)
+    if path.is_dir():
+        return access  # A folder's time also changes for hidden files, which do not count.
+    return (*access, status.st_size, status.st_mtime_ns, status.st_ino)

@@ -1,4 +1,7 @@
-"""Plain HTTP for Prometheus and for probes, on threads of its own so that it answers whatever the load."""
+"""Plain HTTP for Prometheus and for health probes.
+
+It has threads of its own, so that it answers whatever the load.
+"""
 
 import socket
 import threading
@@ -14,9 +17,14 @@ from gradserve_server.transport.auth import split_address
 
 
 def start(address: str, probes: Mapping[str, Callable[[], bool]]) -> str:
-    """Returns the address, with its port filled in. `probes` are by path."""
+    """Starts serving /metrics and `probes`, which are by path.
+
+    Returns the address, with its port filled in.
+    """
 
     class Handler(MetricsHandler):
+        """The handler of one HTTP request, for the metrics or for a probe."""
+
         timeout = 10
 
         def do_GET(self) -> None:
@@ -35,6 +43,8 @@ def start(address: str, probes: Mapping[str, Callable[[], bool]]) -> str:
     host, port = split_address(address)
 
     class Server(ThreadingHTTPServer):
+        """An HTTP server for the host's version of IP."""
+
         address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
 
     try:
