@@ -11,8 +11,8 @@ import grpc
 from gradserve import messages, requests
 from gradserve.async_stream import AsyncStream, Source
 from gradserve.endpoint import DEFAULT_ADDRESS, DEFAULT_TIMEOUT, Endpoint, Methods, seconds_until
-from gradserve.ledger import Ledger
 from gradserve.options import OptionKeywords, refuse_labels_as_target
+from gradserve.resend_buffer import Ledger
 from gradserve.results import ModelInfo, Result, with_sample
 from gradserve.retries import Backoff, own_error
 from gradserve.samples import Batch, Sample, batch_entries, sample_entries, with_samples

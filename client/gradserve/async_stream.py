@@ -12,7 +12,7 @@ import numpy as np
 
 from gradserve import errors
 from gradserve.endpoint import seconds_until
-from gradserve.ledger import Ledger, Pending, result_of
+from gradserve.resend_buffer import Ledger, Pending, result_of
 from gradserve.results import Result
 from gradserve.samples import Sample
 

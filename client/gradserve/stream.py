@@ -8,7 +8,7 @@ import grpc
 
 from gradserve import errors, retries
 from gradserve.endpoint import Methods, seconds_until
-from gradserve.ledger import Ledger, result_of
+from gradserve.resend_buffer import Ledger, result_of
 from gradserve.results import Result
 from gradserve.samples import Sample
 

@@ -23,7 +23,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import gradserve
-from gradserve import ledger, retries
+from gradserve import resend_buffer, retries
 from gradserve.v1 import explain_pb2 as pb
 from gradserve.v1 import explain_pb2_grpc as rpc
 from tests.support.waiting import free_address, wait_until
@@ -168,7 +168,7 @@ def test_a_streams_own_timeout_covers_all_of_it(connect):
 
 def test_neither_a_slow_source_nor_a_slow_caller_is_the_servers_silence(connect, monkeypatch):
     clock, answered = SimpleNamespace(now=0, monotonic=lambda: clock.now), threading.Event()
-    monkeypatch.setattr(ledger, "time", clock)
+    monkeypatch.setattr(resend_buffer, "time", clock)
 
     def dawdle():
         """The stream's clock moves only here, so the server is never late."""
