@@ -6,7 +6,6 @@ import time
 from typing import Any, NamedTuple
 
 import grpc
-import numpy as np
 
 from gradserve import errors, retries
 from gradserve.v1 import explain_pb2 as pb
@@ -16,7 +15,6 @@ DEFAULT_TIMEOUT = 300.0
 """Long enough for a server to restart, or for the largest batch on a model that takes 250 ms a sample."""
 
 _SERVICE = pb.DESCRIPTOR.services_by_name["ExplainService"].full_name
-_REUSED_BYTES = 2**24
 _CHANNEL_OPTIONS = (
     ("grpc.max_receive_message_length", -1),
     ("grpc.lb_policy_name", "round_robin"),
@@ -75,8 +73,6 @@ class Endpoint:
 
     def connect(self, library: Any) -> Methods:
         """`library` is `grpc` or `grpc.aio`."""
-        # Once it has freed a block this large, glibc reuses smaller ones. Else each image's pages are faulted in anew.
-        np.empty(_REUSED_BYTES, np.uint8)
         if self._credentials:
             channel = library.secure_channel(self.address, self._credentials, _CHANNEL_OPTIONS)
         else:
