@@ -1,5 +1,6 @@
 """The gradserve client."""
 
+from gradserve import notebook, results
 from gradserve.async_client import AsyncClient
 from gradserve.client import Client
 from gradserve.errors import (
@@ -36,3 +37,6 @@ __all__ = [
     "Unauthenticated",
     "Unavailable",
 ]
+
+# Drawing imports the results, so the results are handed it and do not import it.
+results.set_notebook_renderer(notebook.draw_png)

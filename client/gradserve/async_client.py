@@ -8,19 +8,28 @@ from typing import Any, Self, Unpack
 
 import grpc
 
-from gradserve import messages, requests
+from gradserve import grpc_failures, messages, requests
 from gradserve.async_stream import AsyncStream, Source
-from gradserve.endpoint import DEFAULT_ADDRESS, DEFAULT_TIMEOUT, Endpoint, Methods, seconds_until
+from gradserve.endpoint import (
+    DEFAULT_ADDRESS,
+    DEFAULT_TIMEOUT,
+    Endpoint,
+    Stub,
+    UnaryRetries,
+    seconds_until,
+)
 from gradserve.options import OptionKeywords, refuse_labels_as_target
-from gradserve.resend_buffer import Ledger
+from gradserve.resend_buffer import ResendBuffer
 from gradserve.results import ModelInfo, Result, with_sample
-from gradserve.retries import Backoff, own_error
 from gradserve.samples import Batch, Sample, batch_entries, sample_entries, with_samples
 from gradserve.v1 import explain_pb2 as pb
 
 
 class AsyncClient:
-    """`Client` for asyncio, with the same arguments. It belongs to the event loop that first calls it."""
+    """`Client` for asyncio, with the same arguments.
+
+    It belongs to the event loop that first calls it.
+    """
 
     def __init__(
         self,
@@ -40,10 +49,11 @@ class AsyncClient:
         await self.close()
 
     async def close(self) -> None:
+        """As `Client.close`."""
         self._endpoint.closed = True
         for call in list(self._streams):  # Older gRPC leaves them running.
             call.cancel()
-        await self._methods.channel.close()
+        await self._stub.channel.close()
 
     async def explain(
         self,
@@ -55,13 +65,11 @@ class AsyncClient:
         **options: Unpack[OptionKeywords],
     ) -> Result:
         """As `Client.explain`."""
-        request = requests.serialise(
-            requests.header(model, version, 1, options), sample_entries(sample)
-        )
-        return with_sample(
-            messages.read_results(await self._call(self._methods.explain, request, timeout))[0],
-            sample,
-        )
+        header = requests.header(model, version, 1, options)
+        request = requests.serialise(header, sample_entries(sample))
+        reply = await self._call(self._stub.explain, request, timeout)
+        results = messages.read_results(reply)
+        return with_sample(results[0], sample)
 
     async def explain_batch(
         self,
@@ -75,12 +83,11 @@ class AsyncClient:
         """As `Client.explain_batch`."""
         refuse_labels_as_target(options)
         entries, count = batch_entries(batch)
-        request = requests.serialise(requests.header(model, version, count, options), entries)
-        return with_samples(
-            messages.read_results(await self._call(self._methods.explain, request, timeout)),
-            batch,
-            entries,
-        )
+        header = requests.header(model, version, count, options)
+        request = requests.serialise(header, entries)
+        reply = await self._call(self._stub.explain, request, timeout)
+        results = messages.read_results(reply)
+        return with_samples(results, batch, entries)
 
     def explain_stream(
         self,
@@ -93,45 +100,51 @@ class AsyncClient:
     ) -> AsyncGenerator[Result, None]:
         """As `Client.explain_stream`, for `async for`.
 
-        An async iterable, a list, a tuple or an array is read on the event loop. Any other iterable may block, so it
-        is read on a thread.
+        An async iterable, a list, a tuple or an array is read on the event loop. Any other
+        iterable may block, so it is read on a thread.
         """
-        ledger = Ledger(self._endpoint, requests.header(model, version, 1, options), timeout)
-        return AsyncStream(self._open_stream, ledger, samples).results()
+        header = requests.header(model, version, 1, options)
+        buffer = ResendBuffer(self._endpoint, header, timeout)
+        return AsyncStream(self._open_stream, buffer, samples).results()
 
     async def list_models(self, *, timeout: float | None = None) -> list[ModelInfo]:
-        reply = await self._call(self._methods.list_models, b"", timeout)
+        """As `Client.list_models`."""
+        reply = await self._call(self._stub.list_models, b"", timeout)
         return [messages.read_model_info(info) for info in reply.models]
 
     async def get_model(
-        self, model: str = "", *, version: int = 0, timeout: float | None = None
+        self,
+        model: str = "",
+        *,
+        version: int = 0,
+        timeout: float | None = None,
     ) -> ModelInfo:
+        """As `Client.get_model`."""
         request = pb.GetModelRequest(model=model, version=version).SerializeToString()
-        return messages.read_model_info(
-            (await self._call(self._methods.get_model, request, timeout)).model
-        )
+        reply = await self._call(self._stub.get_model, request, timeout)
+        return messages.read_model_info(reply.model)
 
     @functools.cached_property
-    def _methods(self) -> Methods:
-        """Made on first use, since a channel binds to the running loop and the client may be older than that."""
+    def _stub(self) -> Stub:
+        """The channel, opened on first use.
+
+        A channel binds to the running loop, and the client may be older than that loop.
+        """
         return self._endpoint.connect(grpc.aio)
 
-    def _open_stream(self, seconds: float | None) -> Any:
-        self._streams.add(
-            call := self._methods.explain_stream(timeout=seconds, metadata=self._endpoint.metadata)
-        )
+    def _open_stream(self, timeout: float | None) -> Any:
+        call = self._stub.explain_stream(timeout=timeout, metadata=self._endpoint.metadata)
+        self._streams.add(call)
         return call
 
     async def _call(self, method: Any, request: bytes, timeout: float | None) -> Any:
-        endpoint, backoff = self._endpoint, None
-        deadline = endpoint.deadline(timeout)
+        """Makes a unary call, and repeats it while that can help."""
+        retries = UnaryRetries(self._endpoint, timeout)
         while True:
+            seconds_left = seconds_until(retries.deadline)
             try:
-                return await method(
-                    request, timeout=seconds_until(deadline), metadata=endpoint.metadata
-                )
+                return await method(request, timeout=seconds_left, metadata=self._endpoint.metadata)
             except grpc.RpcError as failure:
-                backoff = backoff or Backoff(endpoint.address)
-                await asyncio.sleep(
-                    endpoint.after_failure(own_error(failure), backoff, deadline, timeout)
-                )
+                error = grpc_failures.from_rpc_error(failure)
+                pause = retries.after_failure(error)
+                await asyncio.sleep(pause)

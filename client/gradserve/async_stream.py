@@ -1,4 +1,4 @@
-"""Drives a ledger over asyncio gRPC calls."""
+"""Runs a stream over asyncio gRPC calls."""
 
 import asyncio
 import concurrent.futures
@@ -10,110 +10,139 @@ from typing import Any
 import grpc
 import numpy as np
 
-from gradserve import errors
+from gradserve import errors, grpc_failures
 from gradserve.endpoint import seconds_until
-from gradserve.resend_buffer import Ledger, Pending, result_of
+from gradserve.resend_buffer import Pending, ResendBuffer, result_of
 from gradserve.results import Result
 from gradserve.samples import Sample
+from gradserve.v1 import explain_pb2 as pb
 
 Source = Iterable[Sample] | AsyncIterable[Sample]
-_STATUS_SECONDS = 0.05
+_LATE_STATUS_SECONDS = 0.05
 
 
 class AsyncStream:
-    """The source has a task of its own, because gRPC cancels the one that feeds a call when that call ends."""
+    """One `AsyncClient.explain_stream`, over as many gRPC calls as it takes.
+
+    The source has a task of its own, because the task that feeds a call is cancelled with it.
+    """
 
     def __init__(
-        self, open_call: Callable[[float | None], Any], ledger: Ledger, samples: Source
+        self,
+        open_call: Callable[[float | None], Any],
+        buffer: ResendBuffer,
+        samples: Source,
     ) -> None:
-        self._open_call, self._ledger, self._samples = open_call, ledger, samples
-        self._room, self._sendable = asyncio.Event(), asyncio.Event()
-        self._over = False
+        self._open_call = open_call
+        self._buffer = buffer
+        self._samples = samples
+        self._has_room = asyncio.Event()
+        self._can_send = asyncio.Event()
+        self._closed = False
 
     async def results(self) -> AsyncGenerator[Result, None]:
-        ledger = self._ledger
-        reader = asyncio.create_task(self._read())
+        """Yields each sample's result in order, and then raises what the source raised."""
+        buffer = self._buffer
+        reader = asyncio.create_task(self._read_source())
         try:
             while True:
-                ledger.rewind()
                 error: errors.Error | None = None
-                try:
-                    call = self._open_call(seconds_until(ledger.deadline))
-                except grpc.aio.UsageError as closed:
-                    raise errors.from_status(grpc.StatusCode.CANCELLED, str(closed)) from None
-                helpers = [
-                    asyncio.create_task(work(call)) for work in (self._send, self._cancel_if_silent)
-                ]
+                call = self._start_call()
+                sender = asyncio.create_task(self._send(call))
+                watchdog = asyncio.create_task(self._cancel_if_silent(call))
                 try:
                     async for reply in call:
-                        pending = ledger.answer(reply)
-                        if not ledger.full:
-                            self._room.set()
-                        if ledger.can_send:
-                            self._sendable.set()
+                        pending = self._acknowledge(reply)
                         yield result_of(pending, reply)
-                        ledger.listen()
+                        buffer.start_waiting()
                 except grpc.RpcError:
-                    error = await _why_ended(call)
+                    error = await _final_error(call)
                 except errors.Unavailable as refusal:
                     error = refusal
                 except asyncio.CancelledError:
-                    if (task := asyncio.current_task()) and task.cancelling():
+                    if _is_task_cancelled():
                         raise
                     error = errors.from_status(grpc.StatusCode.CANCELLED, "The call was cancelled.")
                 finally:
-                    for one in (call, *helpers):
-                        one.cancel()
-                if ledger.settled:
+                    call.cancel()
+                    sender.cancel()
+                    watchdog.cancel()
+                if buffer.all_answered:
                     break
-                await asyncio.sleep(ledger.after_failure(error))
+                await asyncio.sleep(buffer.after_failure(error))
         finally:
-            self._over = True
-            self._room.set()
+            self._closed = True
+            self._has_room.set()
             reader.cancel()
-        if ledger.source_failure:
-            raise ledger.source_failure
+        if buffer.source_failure:
+            raise buffer.source_failure
+
+    def _start_call(self) -> Any:
+        """Opens a call, to which everything unanswered will be sent."""
+        self._buffer.rewind()
+        try:
+            return self._open_call(seconds_until(self._buffer.deadline))
+        except grpc.aio.UsageError as error:  # The channel is closed.
+            raise errors.from_status(grpc.StatusCode.CANCELLED, str(error)) from None
+
+    def _acknowledge(self, reply: pb.ExplainStreamResponse) -> Pending:
+        """Passes a reply to the buffer, and wakes the tasks that can now go on."""
+        pending = self._buffer.acknowledge(reply)
+        if not self._buffer.full:
+            self._has_room.set()
+        if self._buffer.can_send:
+            self._can_send.set()
+        return pending
 
     async def _send(self, call: Any) -> None:
-        ledger, sender = self._ledger, asyncio.current_task()
+        """Writes the buffer's samples to a call, until all are sent or the call ends."""
+        buffer = self._buffer
+        sender = asyncio.current_task()
+        assert sender is not None
         # A write that fails after the call has ended would replace its status with INTERNAL.
-        call.add_done_callback(lambda _: sender and sender.cancel())
-        with contextlib.suppress(
-            grpc.RpcError, asyncio.InvalidStateError
-        ):  # The replies will say why.
-            while not ledger.all_sent:
-                if ledger.can_send:
-                    await call.write(ledger.take())
+        call.add_done_callback(lambda _: sender.cancel())
+        # If a write fails, the replies will say why.
+        with contextlib.suppress(grpc.RpcError, asyncio.InvalidStateError):
+            while not buffer.all_sent:
+                if buffer.can_send:
+                    await call.write(buffer.take())
                 else:
-                    self._sendable.clear()
-                    await self._sendable.wait()
+                    self._can_send.clear()
+                    await self._can_send.wait()
             await call.done_writing()
 
     async def _cancel_if_silent(self, call: Any) -> None:
-        while (left := self._ledger.patience_left()) > 0:
-            await asyncio.sleep(left)
-        call.cancel()
+        """Cancels the call once the server has owed a result for too long."""
+        while True:
+            seconds = self._buffer.seconds_to_wait()
+            if seconds <= 0:
+                call.cancel()
+                return
+            await asyncio.sleep(seconds)
 
-    async def _read(self) -> None:
-        samples, failure = self._samples, None
+    async def _read_source(self) -> None:
+        """Moves every sample of the source to the buffer, as there is room."""
+        samples = self._samples
+        failure = None
         try:
             if isinstance(samples, list | tuple | np.ndarray):
-                samples = _each(samples)
+                samples = _as_async(samples)
             if isinstance(samples, AsyncIterable):
                 async for sample in samples:
-                    await self._add(self._ledger.prepare(sample))
+                    await self._add(self._buffer.prepare(sample))
             else:
                 failure = await self._read_on_thread(samples)
-        except (
-            Exception,
-            asyncio.CancelledError,
-        ) as error:  # A source may await something that was cancelled.
+        except (Exception, asyncio.CancelledError) as error:
+            # A source may await something that was cancelled.
             failure = error
-        self._ledger.end(failure)
-        self._sendable.set()
+        self._buffer.end_source(failure)
+        self._can_send.set()
 
     async def _read_on_thread(self, samples: Iterable[Sample]) -> BaseException | None:
-        """Any other iterable may block. The thread is a daemon, as the loop's executor would be waited for at exit."""
+        """Reads a source that may block, and returns what it raised, if anything.
+
+        The thread is a daemon, because the loop's executor would be waited for at exit.
+        """
         loop = asyncio.get_running_loop()
         outcome: concurrent.futures.Future[BaseException | None] = concurrent.futures.Future()
         outcome.set_running_or_notify_cancel()
@@ -122,10 +151,10 @@ class AsyncStream:
             failure = None
             try:
                 for sample in samples:
-                    pending = self._ledger.prepare(sample)
-                    if not self._over:
+                    pending = self._buffer.prepare(sample)
+                    if not self._closed:
                         asyncio.run_coroutine_threadsafe(self._add(pending), loop).result()
-                    if self._over:
+                    if self._closed:
                         break
             except BaseException as error:
                 failure = error
@@ -135,21 +164,32 @@ class AsyncStream:
         return await asyncio.wrap_future(outcome)
 
     async def _add(self, pending: Pending) -> None:
-        self._ledger.add(pending)
-        self._sendable.set()
+        """Adds a sample to the buffer, and waits until there is room for another."""
+        self._buffer.add(pending)
+        self._can_send.set()
         await asyncio.sleep(0)  # A source that never waits would hold up the loop.
-        while self._ledger.full and not self._over:
-            self._room.clear()
-            await self._room.wait()
+        while self._buffer.full and not self._closed:
+            self._has_room.clear()
+            await self._has_room.wait()
 
 
-async def _why_ended(call: Any) -> errors.Error:
+def _is_task_cancelled() -> bool:
+    """Whether the running task was cancelled. A cancelled call raises the same exception."""
+    task = asyncio.current_task()
+    return task is not None and task.cancelling() > 0
+
+
+async def _final_error(call: Any) -> errors.Error:
+    """The error that a failed call ended with."""
     if await call.code() == grpc.StatusCode.INTERNAL:
-        # When a write fails first, grpc.aio makes up this status, and the real one comes a moment later.
-        await asyncio.sleep(_STATUS_SECONDS)
-    return errors.from_status(await call.code(), await call.details())
+        # When a write fails first, grpc.aio makes up this status. The real one comes soon after.
+        await asyncio.sleep(_LATE_STATUS_SECONDS)
+    code = await call.code()
+    details = await call.details()
+    trailing_metadata = await call.trailing_metadata()
+    return grpc_failures.from_call_status(code, details, trailing_metadata)
 
 
-async def _each(samples: Iterable[Sample]) -> AsyncIterator[Sample]:
+async def _as_async(samples: Iterable[Sample]) -> AsyncIterator[Sample]:
     for sample in samples:
         yield sample

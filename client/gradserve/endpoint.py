@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import grpc
 
-from gradserve import errors, retries
+from gradserve import errors, grpc_failures, retries
 from gradserve.v1 import explain_pb2 as pb
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 DEFAULT_TIMEOUT = 300.0
-"""Long enough for a server to restart, or for the largest batch on a model that takes 250 ms a sample."""
+"""Long enough for a server to restart, or for the largest batch at 250 ms a sample."""
 
 _SERVICE = pb.DESCRIPTOR.services_by_name["ExplainService"].full_name
 _CHANNEL_OPTIONS = (
@@ -24,13 +24,14 @@ _CHANNEL_OPTIONS = (
     ("grpc.dns_min_time_between_resolutions_ms", 5000),
     # Despite its name, how long one attempt to connect may take.
     ("grpc.min_reconnect_backoff_ms", 5000),
-    # Makes gRPC drop a connection whose data goes unacknowledged. Servers refuse pings under five minutes apart.
+    # Makes gRPC drop a connection whose data goes unacknowledged.
+    # Servers refuse pings under five minutes apart.
     ("grpc.keepalive_time_ms", 360_000),
 )
 
 
-class Methods(NamedTuple):
-    """A channel and its calls, which take serialised requests."""
+class Stub(NamedTuple):
+    """A channel and the service's methods on it, which take serialised requests."""
 
     channel: Any
     explain: Any
@@ -38,19 +39,20 @@ class Methods(NamedTuple):
     list_models: Any
     get_model: Any
 
-    def block(self, seconds: float, error: errors.Error | None) -> None:
-        """Pauses after `error`, on a blocking channel."""
+    def wait_to_retry(self, seconds: float, error: errors.Error | None) -> None:
+        """Pauses after `error`, while a blocking channel keeps trying to connect."""
         end = time.monotonic() + seconds
-        if error and retries.is_unreachable(error):
-            # In older gRPC, a channel that has no call waiting looks at its sockets only every five seconds.
+        if error and grpc_failures.is_unreachable(error):
+            # In older gRPC, a channel with no call waiting looks at its sockets only every 5 s.
             with contextlib.suppress(grpc.RpcError, ValueError):
-                self.channel.unary_unary("/grpc.health.v1.Health/Check")(
-                    b"", seconds, wait_for_ready=True
-                )
+                check_health = self.channel.unary_unary("/grpc.health.v1.Health/Check")
+                check_health(b"", seconds, wait_for_ready=True)
         time.sleep(max(end - time.monotonic(), 0))
 
 
 class Endpoint:
+    """A server's address, with the credentials and the timeout that a client uses there."""
+
     def __init__(
         self,
         address: str,
@@ -58,47 +60,76 @@ class Endpoint:
         credentials: grpc.ChannelCredentials | None,
         timeout: float | None,
     ) -> None:
-        if token and not ((token := token.strip()).isascii() and token.isprintable()):
-            raise errors.InvalidArgument(
-                "A token is one line of ASCII. From a file of several, pass one line."
-            )
-        if not (timeout is None or timeout > 0):
-            raise errors.InvalidArgument(
-                f"timeout must be seconds above 0, or None for no limit, but got {timeout}."
-            )
-        self.address, self._credentials = address, credentials
-        self.metadata = (("authorization", f"Bearer {token}"),) if token else None
-        self.timeout = math.inf if timeout is None else timeout
+        self.address = address
+        self.metadata = _authorization(token)
+        self.timeout = _checked_timeout(timeout)
         self.closed = False
+        self._credentials = credentials
 
-    def connect(self, library: Any) -> Methods:
-        """`library` is `grpc` or `grpc.aio`."""
+    def connect(self, library: Any) -> Stub:
+        """Opens a channel with `library`, which is `grpc` or `grpc.aio`."""
         if self._credentials:
             channel = library.secure_channel(self.address, self._credentials, _CHANNEL_OPTIONS)
         else:
             channel = library.insecure_channel(self.address, _CHANNEL_OPTIONS)
-        return Methods(
-            channel,
-            channel.unary_unary(f"/{_SERVICE}/Explain", None, pb.ExplainResponse.FromString),
-            channel.stream_stream(
-                f"/{_SERVICE}/ExplainStream", None, pb.ExplainStreamResponse.FromString
-            ),
-            channel.unary_unary(f"/{_SERVICE}/ListModels", None, pb.ListModelsResponse.FromString),
-            channel.unary_unary(f"/{_SERVICE}/GetModel", None, pb.GetModelResponse.FromString),
+
+        def method(kind: Any, name: str, reply_type: Any) -> Any:
+            return kind(f"/{_SERVICE}/{name}", response_deserializer=reply_type.FromString)
+
+        return Stub(
+            channel=channel,
+            explain=method(channel.unary_unary, "Explain", pb.ExplainResponse),
+            explain_stream=method(channel.stream_stream, "ExplainStream", pb.ExplainStreamResponse),
+            list_models=method(channel.unary_unary, "ListModels", pb.ListModelsResponse),
+            get_model=method(channel.unary_unary, "GetModel", pb.GetModelResponse),
         )
 
-    def deadline(self, timeout: float | None) -> float:
-        return time.monotonic() + (self.timeout if timeout is None else timeout)
 
-    def after_failure(
-        self, error: errors.Error, backoff: retries.Backoff, deadline: float, timeout: float | None
-    ) -> float:
-        """Returns the seconds to wait before repeating a unary call, or raises its error."""
-        if self.closed or error.code not in retries.RETRIED:
+class UnaryRetries:
+    """The deadline of one unary call, and the pauses between its tries."""
+
+    def __init__(self, endpoint: Endpoint, timeout: float | None) -> None:
+        self._endpoint = endpoint
+        self._has_own_timeout = timeout is not None
+        self._backoff: retries.Backoff | None = None
+        if timeout is None:
+            timeout = endpoint.timeout
+        self.deadline = time.monotonic() + timeout
+
+    def after_failure(self, error: errors.Error) -> float:
+        """Returns the seconds to wait before the next try, or raises if there is to be none."""
+        if self._endpoint.closed or error.code not in retries.RETRIED:
             raise error from None
-        return backoff.pause(error, deadline - time.monotonic(), patient=timeout is not None)
+        if self._backoff is None:
+            self._backoff = retries.Backoff(self._endpoint.address)
+        seconds_left = self.deadline - time.monotonic()
+        return self._backoff.pause(error, seconds_left, patient=self._has_own_timeout)
 
 
 def seconds_until(deadline: float) -> float | None:
-    """As gRPC takes a timeout."""
-    return None if deadline == math.inf else deadline - time.monotonic()
+    """The time left as gRPC takes a timeout, where None is no limit."""
+    if deadline == math.inf:
+        return None
+    return deadline - time.monotonic()
+
+
+def _authorization(token: str | None) -> tuple[tuple[str, str]] | None:
+    """The metadata that carries a token."""
+    token = (token or "").strip()
+    if not token:
+        return None
+    if not (token.isascii() and token.isprintable()):
+        raise errors.InvalidArgument(
+            "A token is one line of ASCII. From a file of several, pass one line."
+        )
+    return (("authorization", f"Bearer {token}"),)
+
+
+def _checked_timeout(timeout: float | None) -> float:
+    if timeout is None:
+        return math.inf
+    if timeout > 0:
+        return timeout
+    raise errors.InvalidArgument(
+        f"timeout must be seconds above 0, or None for no limit, but got {timeout}."
+    )

@@ -2,11 +2,19 @@
 
 from grpc import StatusCode
 
+REASON_KEY = "gradserve-reason"
+"""The trailing metadata entry that marks a failed call's status as the server's, and not gRPC's.
+
+Its value is a short word, such as "overloaded", "loading", "draining", "worker" or "error".
+"""
+
 
 class Error(Exception):
     """The base of every gradserve failure."""
 
     code = StatusCode.UNKNOWN
+    sent_by_server = False
+    """Whether this very status is known to have come from a server."""
 
 
 class InvalidArgument(Error):
@@ -55,6 +63,14 @@ _BY_CODE = {kind.code: kind for kind in Error.__subclasses__()}
 
 
 def from_status(code: StatusCode, message: str) -> Error:
+    """An error of the class that belongs to a code, or a plain `Error` with that code."""
     error = _BY_CODE.get(code, Error)(message)
     error.code = code
+    return error
+
+
+def from_server(code: StatusCode, message: str) -> Error:
+    """As `from_status`, for a status that the server is known to have sent."""
+    error = from_status(code, message)
+    error.sent_by_server = True
     return error

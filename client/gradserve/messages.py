@@ -8,6 +8,7 @@ from grpc import StatusCode
 from gradserve import errors, wire
 from gradserve.options import Options
 from gradserve.results import (
+    Array,
     Box,
     InputInfo,
     LayerInfo,
@@ -24,30 +25,15 @@ _STATUS_CODES = {code.value[0]: code for code in StatusCode}
 
 
 def read_results(response: pb.ExplainResponse) -> list[Result]:
+    """One result for each sample of a reply."""
     options = _read_options(response.options.SerializeToString())
-    return [
-        Result(
-            request_id=response.request_id,
-            maps=tuple(map(_read_map, answer.maps)),
-            predicted=answer.predicted,
-            predicted_label=answer.predicted_label or None,
-            named_outputs={
-                output.name: wire.read_tensor(output.tensor).copy() for output in answer.outputs
-            },
-            box=_read_box(answer.box) if answer.HasField("box") else None,
-            model=response.model,
-            model_version=response.model_version,
-            fingerprint=response.fingerprint,
-            engine=response.engine,
-            options=options,
-        )
-        for answer in response.explanations
-    ]
+    return [_read_result(explanation, response, options) for explanation in response.explanations]
 
 
 def read_stream_result(reply: pb.ExplainStreamResponse) -> Result:
+    """The result for one sample of a stream, with `error` set if the sample failed."""
     if reply.code:
-        error = errors.from_status(_STATUS_CODES[reply.code], reply.message)
+        error = errors.from_server(_STATUS_CODES[reply.code], reply.message)
         return Result(request_id=reply.request_id, error=error)
     return read_results(reply.response)[0]
 
@@ -59,53 +45,109 @@ def read_model_info(info: pb.ModelInfo) -> ModelInfo:
         fingerprint=info.fingerprint,
         engine=info.engine,
         device=info.device,
-        inputs=tuple(
-            InputInfo(
-                i.name, i.dtype, _read_shape(i.shape), i.accepts_images, tuple(i.position_axes)
-            )
-            for i in info.inputs
-        ),
-        outputs=tuple(
-            OutputInfo(
-                o.name, _read_shape(o.shape), o.task, o.classes, tuple(o.labels), o.default_layer
-            )
-            for o in info.outputs
-        ),
-        layers=tuple(
-            LayerInfo(layer.name, _read_shape(layer.shape), layer.warm) for layer in info.layers
-        ),
+        inputs=tuple(map(_read_input_info, info.inputs)),
+        outputs=tuple(map(_read_output_info, info.outputs)),
+        layers=tuple(map(_read_layer_info, info.layers)),
         default_layer=info.default_layer,
         batch_sizes=tuple(info.batch_sizes),
     )
 
 
+def _read_result(
+    explanation: pb.Explanation,
+    response: pb.ExplainResponse,
+    options: Options,
+) -> Result:
+    outputs: dict[str, Array | None] = {}
+    for output in explanation.outputs:
+        outputs[output.name] = _read_array(output.tensor)
+    box = None
+    if explanation.HasField("box"):
+        box = _read_box(explanation.box)
+    return Result(
+        request_id=response.request_id,
+        maps=tuple(map(_read_map, explanation.maps)),
+        predicted=explanation.predicted,
+        predicted_label=explanation.predicted_label or None,
+        named_outputs=outputs,
+        box=box,
+        model=response.model,
+        model_version=response.model_version,
+        fingerprint=response.fingerprint,
+        engine=response.engine,
+        options=options,
+    )
+
+
 @functools.lru_cache(256)
 def _read_options(content: bytes) -> Options:
-    """Replies mostly repeat their options, and checking them costs as much as reading the rest."""
+    """Reads serialised options.
+
+    Cached, since replies mostly repeat them, and checking them costs as much as reading the rest.
+    """
     return wire.read_options(pb.Options.FromString(content))
 
 
-def _read_map(one: pb.Map) -> Map:
+def _read_map(message: pb.Map) -> Map:
+    heatmap = None
+    if message.HasField("heatmap"):
+        heatmap = _read_array(message.heatmap)
     return Map(
-        # Copied, so that callers may write to their arrays.
-        heatmap=wire.read_tensor(one.heatmap).copy() if one.HasField("heatmap") else None,
-        target=one.target,
-        label=one.label or None,
-        score=one.score,
-        blank=one.blank,
-        layer=one.layer,
-        input=one.input,
-        axes=tuple(one.axes),
-        regions=tuple(
-            Region(tuple(r.start), tuple(r.stop), tuple(r.peak), r.peak_value, r.share)
-            for r in one.regions
-        ),
-        picture=one.picture or None,
-        align=one.align or None,
-        spans=tuple([(span.start, span.stop) for span in one.spans]),
-        score_kind=one.score_kind or "value",
-        no_gradient=one.no_gradient,
+        heatmap=heatmap,
+        target=message.target,
+        label=message.label or None,
+        score=message.score,
+        blank=message.blank,
+        layer=message.layer,
+        input=message.input,
+        axes=tuple(message.axes),
+        regions=tuple(map(_read_region, message.regions)),
+        picture=message.picture or None,
+        align=message.align or None,
+        spans=tuple([(span.start, span.stop) for span in message.spans]),
+        score_kind=message.score_kind or "value",
+        no_gradient=message.no_gradient,
     )
+
+
+def _read_array(tensor: pb.Tensor) -> Array:
+    """A copy of a tensor, so that the caller may write to it."""
+    return wire.read_tensor(tensor).copy()
+
+
+def _read_region(region: pb.Region) -> Region:
+    return Region(
+        start=tuple(region.start),
+        stop=tuple(region.stop),
+        peak=tuple(region.peak),
+        peak_value=region.peak_value,
+        share=region.share,
+    )
+
+
+def _read_input_info(info: pb.InputInfo) -> InputInfo:
+    return InputInfo(
+        name=info.name,
+        dtype=info.dtype,
+        shape=_read_shape(info.shape),
+        accepts_images=info.accepts_images,
+        position_axes=tuple(info.position_axes),
+    )
+
+
+def _read_output_info(info: pb.OutputInfo) -> OutputInfo:
+    return OutputInfo(
+        name=info.name,
+        shape=_read_shape(info.shape),
+        task=info.task,
+        classes=info.classes,
+        labels=tuple(info.labels),
+        default_layer=info.default_layer,
+    )
+
+
+def _read_layer_info(info: pb.LayerInfo) -> LayerInfo:
+    return LayerInfo(name=info.name, shape=_read_shape(info.shape), warm=info.warm)
 
 
 def _read_box(box: pb.Box) -> Box:

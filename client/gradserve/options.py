@@ -22,7 +22,10 @@ _DEFAULT_REGION_FRACTION = 0.5
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Options:
-    """What to explain, and how. `None` leaves the choice to the model. Lists are kept as tuples."""
+    """What to explain, and how.
+
+    `None` leaves the choice to the model. Lists are kept as tuples.
+    """
 
     layer: str | Sequence[str] | None = None
     target: Target | Sequence[Target] | None = None
@@ -45,28 +48,51 @@ class Options:
     format: str = "float32"
 
     def __post_init__(self) -> None:
-        if not all(map(_is_target, self._listed("target"))):
+        self._check_targets()
+        self._check_layers()
+        self._check_single_values()
+        self._check_regions()
+
+    @property
+    def targets(self) -> Sequence[Target]:
+        """`target` as a sequence, which is empty if none was given."""
+        return self._as_tuple("target")
+
+    @property
+    def layers(self) -> Sequence[str]:
+        """`layer` as a sequence, which is empty if none was given."""
+        return self._as_tuple("layer")
+
+    def _check_targets(self) -> None:
+        if not all(map(_is_target, self._as_tuple("target"))):
             raise InvalidArgument(
                 f"target must be a class index or a label, or a list, but got {self.target!r}."
             )
         if self.sample_targets is not None:
-            targets = self._listed("sample_targets")
+            targets = self._as_tuple("sample_targets")
             if not (isinstance(self.sample_targets, tuple) and all(map(_is_target, targets))):
                 raise InvalidArgument(
                     "sample_targets must be a list with a class index or a label for each sample, "
                     f"but got {reprlib.repr(self.sample_targets)}."
                 )
-        if not all(isinstance(layer, str) for layer in self._listed("layer")):
+
+    def _check_layers(self) -> None:
+        if not all(isinstance(layer, str) for layer in self._as_tuple("layer")):
             raise InvalidArgument(f"layer must be a name, or a list, but got {self.layer!r}.")
-        if not (self.contrast is None or _is_target(self.contrast)):
+
+    def _check_single_values(self) -> None:
+        if self.contrast is not None and not _is_target(self.contrast):
             raise InvalidArgument(
                 f"contrast must be a class index or a label, but got {self.contrast!r}."
             )
-        if not (self.top_k is None or _is_int32(self.top_k)):
+        if self.top_k is not None and not _is_int32(self.top_k):
             raise InvalidArgument(f"top_k must be a number of classes, but got {self.top_k!r}.")
         for name in ("output", "method", "score", "format", "align"):
-            if not ((value := getattr(self, name)) is None or isinstance(value, str)):
+            value = getattr(self, name)
+            if value is not None and not isinstance(value, str):
                 raise InvalidArgument(f"{name} must be a name, but got {value!r}.")
+
+    def _check_regions(self) -> None:
         if self.regions is True:
             object.__setattr__(self, "regions", _DEFAULT_REGION_FRACTION)
         if not (isinstance(self.regions, int | float | np.number) and 0 <= self.regions <= 1):
@@ -74,21 +100,16 @@ class Options:
                 f"regions must be True, or a fraction from 0 to 1, but got {self.regions!r}."
             )
 
-    @property
-    def targets(self) -> Sequence[Target]:
-        return self._listed("target")
-
-    @property
-    def layers(self) -> Sequence[str]:
-        return self._listed("layer")
-
-    def _listed(self, name: str) -> tuple[Any, ...]:
-        if (value := getattr(self, name)) is None:
+    def _as_tuple(self, name: str) -> tuple[Any, ...]:
+        """An option's values as a tuple. A list or an array is also stored as that tuple."""
+        value = getattr(self, name)
+        if value is None:
             return ()
         if _is_array(value):  # Such as a column of a data frame, or a tensor.
             value = np.asarray(value).tolist()
         if isinstance(value, list | range):
-            object.__setattr__(self, name, value := tuple(value))
+            value = tuple(value)
+            object.__setattr__(self, name, value)
         if not isinstance(value, tuple):
             return (value,)
         if not value:
@@ -97,7 +118,10 @@ class Options:
 
 
 def refuse_labels_as_target(options: Mapping[str, Any]) -> None:
-    """For a batch, where an array as `target` is nearly always meant to hold one class for each sample."""
+    """Raises if a batch's `target` is an array.
+
+    Such an array is nearly always meant to hold one class for each sample.
+    """
     if _is_array(options.get("target")):
         raise InvalidArgument(f"A batch's target is an array. {SAMPLE_TARGETS_ADVICE}")
 

@@ -1,7 +1,8 @@
 """Serialises requests with one copy of their data.
 
-Filling in a message and serialising it copies a tensor four times. Protobuf takes fields in any order, so here the
-generated classes write the small fields, and each array is joined on behind a tag and a length.
+Filling in a message and serialising it copies a tensor four times. Protobuf takes fields in any
+order, so here the generated classes write the small fields, and each array is joined on behind a
+prefix: the tags and lengths of the fields that enclose it.
 """
 
 import functools
@@ -22,32 +23,38 @@ _PLAIN_TYPES = frozenset({str, int, float, bool, type(None)})
 
 
 def header(model: str, version: int, count: int, options: Mapping[str, Any]) -> bytes:
-    """An `ExplainRequest` less its inputs."""
-    plain = _PLAIN_TYPES.issuperset(map(type, options.values()))
-    return (_remembered_header if plain else _header)(model, version, count, **options)
+    """Serialises an `ExplainRequest` without its inputs."""
+    option_types = map(type, options.values())
+    if _PLAIN_TYPES.issuperset(option_types):
+        return _cached_header(model, version, count, **options)
+    return _header(model, version, count, **options)
 
 
 def serialise(head: bytes, entries: list[Entry], *, streamed: bool = False) -> bytes:
-    """An `ExplainRequest` or, if `streamed`, an `ExplainStreamRequest`. `head` comes from `header`."""
-    parts: list[Any] = [b"", head]
+    """Serialises an `ExplainRequest` or, if `streamed`, an `ExplainStreamRequest`.
+
+    `head` comes from `header`.
+    """
+    parts: list[Any] = [head]
     size = len(head)
     for name, content in entries:
         if isinstance(content, bytes):
-            opening, length = _image_opening(name, len(content)), len(content)
+            length = len(content)
+            prefix = _image_prefix(name, length)
         else:
-            opening, length = (
-                _tensor_opening(name, content.dtype, content.shape, content.nbytes),
-                content.nbytes,
-            )
-        parts += opening, content
-        size += len(opening) + length
+            length = content.nbytes
+            prefix = _tensor_prefix(name, content.dtype, content.shape, length)
+        parts += [prefix, content]
+        size += len(prefix) + length
+
+    stream_prefix = b""
     if streamed:
-        parts[0] = _field(pb.ExplainStreamRequest.REQUEST_FIELD_NUMBER, b"", size)
-    if size + len(parts[0]) > _MAX_BYTES:
+        stream_prefix = _field_prefix(pb.ExplainStreamRequest.REQUEST_FIELD_NUMBER, b"", size)
+    if len(stream_prefix) + size > _MAX_BYTES:
         raise ResourceExhausted(
             f"The request has {size} bytes, past gRPC's limit of 2 GiB. Split it."
         )
-    return b"".join([part if isinstance(part, bytes) else _in_wire_order(part) for part in parts])
+    return b"".join([stream_prefix, *map(_in_wire_order, parts)])
 
 
 def _header(model: str, version: int, count: int, /, **options: Any) -> bytes:
@@ -59,40 +66,46 @@ def _header(model: str, version: int, count: int, /, **options: Any) -> bytes:
     return request.SerializeToString()
 
 
-_remembered_header = functools.lru_cache(256, typed=True)(
-    _header
-)  # Typed, as regions=True is not regions=1.
+# Typed, because regions=True is not regions=1.
+_cached_header = functools.lru_cache(256, typed=True)(_header)
 
 
-def _in_wire_order(array: Any) -> Any:
-    return np.ascontiguousarray(array, array.dtype.newbyteorder("<"))
+def _in_wire_order(part: Any) -> Any:
+    """Bytes as they are, or an array made contiguous and little-endian."""
+    if isinstance(part, bytes):
+        return part
+    return np.ascontiguousarray(part, part.dtype.newbyteorder("<"))
 
 
-def _image_opening(name: str, length: int) -> bytes:
-    return _input_opening(name, _field(pb.Input.IMAGE_FIELD_NUMBER, b"", length), length)
+def _image_prefix(name: str, length: int) -> bytes:
+    """What goes before an image file of `length` bytes."""
+    image_field = _field_prefix(pb.Input.IMAGE_FIELD_NUMBER, b"", length)
+    return _input_prefix(name, image_field, length)
 
 
 @functools.lru_cache(256)
-def _tensor_opening(name: str, dtype: np.dtype[Any], shape: tuple[int, ...], length: int) -> bytes:
-    wire.write_tensor(np.empty(0, dtype), tensor := pb.Tensor())
+def _tensor_prefix(name: str, dtype: np.dtype[Any], shape: tuple[int, ...], length: int) -> bytes:
+    """What goes before an array of `length` bytes."""
+    tensor = pb.Tensor()
+    wire.write_tensor(np.empty(0, dtype), tensor)
     tensor.shape[:] = shape
-    fields = tensor.SerializeToString() + _field(pb.Tensor.DATA_FIELD_NUMBER, b"", length)
-    return _input_opening(name, _field(pb.Input.TENSOR_FIELD_NUMBER, fields, length), length)
+    data_field = _field_prefix(pb.Tensor.DATA_FIELD_NUMBER, b"", length)
+    tensor_start = tensor.SerializeToString() + data_field
+    tensor_field = _field_prefix(pb.Input.TENSOR_FIELD_NUMBER, tensor_start, length)
+    return _input_prefix(name, tensor_field, length)
 
 
-def _input_opening(name: str, content: bytes, length: int) -> bytes:
-    return _field(
-        pb.ExplainRequest.INPUTS_FIELD_NUMBER,
-        pb.Input(name=name).SerializeToString() + content,
-        length,
-    )
+def _input_prefix(name: str, content_field: bytes, length: int) -> bytes:
+    input_start = pb.Input(name=name).SerializeToString() + content_field
+    return _field_prefix(pb.ExplainRequest.INPUTS_FIELD_NUMBER, input_start, length)
 
 
-def _field(number: int, start: bytes, to_follow: int) -> bytes:
-    """The opening of a field whose value is `start` and then `to_follow` more bytes."""
-    opening, length = bytearray([number << 3 | _LENGTH_DELIMITED]), len(start) + to_follow
+def _field_prefix(number: int, start: bytes, to_follow: int) -> bytes:
+    """The tag, length and `start` of a field whose value has `to_follow` more bytes."""
+    prefix = bytearray([number << 3 | _LENGTH_DELIMITED])
+    length = len(start) + to_follow
     while length > 0x7F:  # A varint: seven bits a byte, lowest first.
-        opening.append(length & 0x7F | 0x80)
+        prefix.append(length & 0x7F | 0x80)
         length >>= 7
-    opening.append(length)
-    return bytes(opening) + start
+    prefix.append(length)
+    return bytes(prefix) + start

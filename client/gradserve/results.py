@@ -1,8 +1,7 @@
 """What calls return."""
 
 import builtins
-import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -15,7 +14,10 @@ from gradserve.options import Options
 Array = NDArray[Any]
 Shape = tuple[int | None, ...]
 _PNG_START = b"\x89PNG"
-_NOTEBOOK_SIDE = 800
+
+Renderer = Callable[["Result", Any], bytes | None]
+"""Draws a result over its sample as a PNG file, or returns None if it cannot."""
+_notebook_renderer: Renderer | None = None
 
 
 class Box(NamedTuple):
@@ -29,7 +31,10 @@ class Box(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Region:
-    """A connected area of heat, with one coordinate for each position axis of what was sent. `stop` is past its end."""
+    """A connected area of heat.
+
+    Each place has one coordinate for each position axis of what was sent. `stop` is past the end.
+    """
 
     start: tuple[int, ...]
     stop: tuple[int, ...]
@@ -42,7 +47,8 @@ class Region:
         """Its extent along the last two axes of an image, a volume or a video."""
         if len(self.start) < 2:
             raise AttributeError("A region of a series has no box. Use `start` and `stop`.")
-        (*_, top, left), (*_, bottom, right) = self.start, self.stop
+        top, left = self.start[-2:]
+        bottom, right = self.stop[-2:]
         return Box(left, top, right - left, bottom - top)
 
 
@@ -64,21 +70,26 @@ class Map:
     picture: bytes | None = field(default=None, repr=False)
     """The file that the server drew, if the `format` asked for is "png" or "jpeg"."""
     align: str | None = field(default=None, repr=False)
-    """How its cells are laid over the input: "field", "stretch" or "ends". None if they cannot be."""
+    """How its cells lie over the input: "field", "stretch" or "ends". None if they cannot."""
     spans: tuple[tuple[float, float], ...] = field(default=(), repr=False)
-    """For a map at its layer's resolution: the part of each of `axes` that its cells cover, where (0, 1) is all."""
+    """The part of each of `axes` that its cells cover, where (0, 1) is all.
+
+    Set only for a map at its layer's resolution.
+    """
     score_kind: str = "value"
     """What `score` is: "probability", "log-probability", "logit", "similarity" or "value"."""
     no_gradient: bool = False
-    """Whether the map is all zeros because the score has no gradient at this layer. It is then not `blank`."""
+    """Whether it is all zeros because no gradient reaches this layer. It is then not `blank`."""
 
 
 @dataclass(frozen=True, slots=True, eq=False, kw_only=True)
 class Result:
     """The prediction and the maps for one sample.
 
-    A sample that failed in a stream has only `request_id` and `error`; reading its map or its outputs
-    raises that error.
+    `heatmap`, `target`, `score` and the like are those of its first map.
+
+    A sample that failed in a stream has only `request_id` and `error`. Reading its map or its
+    outputs raises that error.
     """
 
     request_id: str
@@ -97,76 +108,86 @@ class Result:
 
     @property
     def heatmap(self) -> Array | Any:
-        return self._answered.maps[0].heatmap
+        return self._first_map.heatmap
 
     @property
     def target(self) -> int:
-        return self._answered.maps[0].target
+        return self._first_map.target
 
     @property
     def label(self) -> str | None:
-        return self._answered.maps[0].label
+        return self._first_map.label
 
     @property
     def score(self) -> float:
-        return self._answered.maps[0].score
+        return self._first_map.score
 
     @property
     def blank(self) -> bool:
-        return self._answered.maps[0].blank
+        return self._first_map.blank
 
     @property
     def no_gradient(self) -> bool:
-        return self._answered.maps[0].no_gradient
+        return self._first_map.no_gradient
 
     @property
     def score_kind(self) -> str:
-        return self._answered.maps[0].score_kind
+        return self._first_map.score_kind
 
     @property
     def layer(self) -> str | None:
-        return self.maps[0].layer if self.maps else None
+        if not self.maps:
+            return None
+        return self.maps[0].layer
 
     @property
     def regions(self) -> tuple[Region, ...]:
-        return self._answered.maps[0].regions
+        return self._first_map.regions
 
     @property
     def picture(self) -> bytes | None:
-        return self._answered.maps[0].picture
+        return self._first_map.picture
 
     @property
     def outputs(self) -> Any:
         """The model's output for this sample: an array, or a dict of them if it has several."""
-        outputs = self._answered.named_outputs
-        return next(iter(outputs.values())) if len(outputs) == 1 else outputs
+        self._raise_if_failed()
+        if len(self.named_outputs) == 1:
+            return next(iter(self.named_outputs.values()))
+        return self.named_outputs
 
     @property
-    def _answered(self) -> "Result":
+    def _first_map(self) -> Map:
+        self._raise_if_failed()
+        return self.maps[0]
+
+    def _raise_if_failed(self) -> None:
         if self.error is not None:
             raise self.error
-        return self
 
     def _repr_png_(self) -> bytes | None:
-        """What a notebook shows. None makes it fall back on the text."""
+        """The PNG file that a notebook shows. None makes it fall back on a JPEG or on text."""
         if not self.maps:
             return None
         if self.heatmap is None:
-            return self.picture if self.picture and self.picture.startswith(_PNG_START) else None
-        try:
-            from gradserve.drawing import draw
-        except ImportError:
+            if self.picture and self.picture.startswith(_PNG_START):
+                return self.picture
             return None
-        return draw(
-            self, self._sample, max_side=int(_NOTEBOOK_SIDE * min(math.sqrt(len(self.maps)), 2))
-        )
+        if _notebook_renderer is None:
+            return None
+        return _notebook_renderer(self, self._sample)
 
     def _repr_jpeg_(self) -> bytes | None:
-        return (
-            self.picture
-            if self.maps and self.picture and not self.picture.startswith(_PNG_START)
-            else None
-        )
+        """The JPEG file that a notebook shows, if the server drew one."""
+        if self.maps and self.picture and not self.picture.startswith(_PNG_START):
+            return self.picture
+        return None
+
+
+def set_notebook_renderer(renderer: Renderer) -> None:
+    """Sets what draws a result in a notebook. Importing `gradserve` calls it."""
+    global _notebook_renderer
+    _notebook_renderer = renderer
 
 
 def in_notebook() -> bool:
@@ -174,20 +195,27 @@ def in_notebook() -> bool:
 
 
 def with_sample(result: Result, sample: Any) -> Result:
-    """In a notebook, the result with a copy of its sample to draw. Elsewhere a result keeps no input alive."""
+    """In a notebook, returns the result with a copy of its sample to draw.
+
+    Elsewhere it returns the result as it is, which keeps no input alive.
+    """
     if not in_notebook() or not result.maps:
         return result
-    return replace(result, _sample=_snapshot(sample))
+    return replace(result, _sample=_copy_sample(sample))
 
 
-def _snapshot(sample: Any) -> Any:
+def _copy_sample(sample: Any) -> Any:
     if isinstance(sample, Mapping):
-        return {str(name): _snapshot(value) for name, value in sample.items()}
-    return bytes(sample) if isinstance(sample, bytes | bytearray) else np.asarray(sample).copy()
+        return {str(name): _copy_sample(value) for name, value in sample.items()}
+    if isinstance(sample, bytes | bytearray):
+        return bytes(sample)
+    return np.asarray(sample).copy()
 
 
 @dataclass(frozen=True, slots=True)
 class InputInfo:
+    """One input of a model."""
+
     name: str
     dtype: str
     shape: Shape
@@ -197,6 +225,8 @@ class InputInfo:
 
 @dataclass(frozen=True, slots=True)
 class OutputInfo:
+    """One output of a model, with its classes."""
+
     name: str
     shape: Shape
     task: str
@@ -207,6 +237,8 @@ class OutputInfo:
 
 @dataclass(frozen=True, slots=True)
 class LayerInfo:
+    """A layer that can be explained. `warm` is whether it was compiled at load."""
+
     name: str
     shape: Shape
     warm: bool

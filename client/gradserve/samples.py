@@ -16,6 +16,7 @@ Entry = tuple[str, Array | bytes]
 
 
 def as_array(value: Any) -> Array:
+    """Reads a value as an array of real numbers, or raises `InvalidArgument`."""
     try:
         array = np.asarray(value)
     except ValueError as error:
@@ -27,66 +28,96 @@ def as_array(value: Any) -> Array:
     if array.dtype.kind not in "biuf" or array.dtype.itemsize > 8:
         raise InvalidArgument(
             f"Got {type(value).__name__} data of dtype {array.dtype}. "
-            "Send an array of real numbers, or an image file's bytes, as `Path.read_bytes` gives them."
+            "Send an array of real numbers, "
+            "or an image file's bytes, as `Path.read_bytes` gives them."
         )
     return array
 
 
 def fits(shape: tuple[int, ...], wanted: Shape) -> bool:
+    """Whether a shape is the one wanted, in which None is an axis of any size."""
     if shape == wanted:
         return True
-    return len(shape) == len(wanted) and all(
-        fixed in (None, size) for size, fixed in zip(shape, wanted, strict=True)
-    )
+    if len(shape) != len(wanted):
+        return False
+    return all(fixed in (None, size) for size, fixed in zip(shape, wanted, strict=True))
 
 
 def sample_entries(sample: Sample) -> list[Entry]:
-    named = sample.items() if isinstance(sample, Mapping) else [("", sample)]
-    return [(str(name), _content(value)) for name, value in named]
+    """One entry for each input of a sample."""
+    return [(name, _content(value)) for name, value in _named_values(sample)]
+
+
+def sample_from_inputs(inputs: dict[str, Any]) -> Any:
+    """A sample as the caller gave it: the unnamed input alone, or else the dict of inputs."""
+    return inputs.get("", inputs)
 
 
 def batch_entries(batch: Batch) -> tuple[list[Entry], int]:
-    """Returns the entries and their sample count. Takes an array, an iterable of samples or a dict of these."""
+    """Returns a batch's entries and its number of samples.
+
+    A batch is an array, an iterable of samples or a dict of these.
+    """
     entries: list[Entry] = []
     count = 0
-    for name, column in batch.items() if isinstance(batch, Mapping) else [("", batch)]:
-        if hasattr(column, "__array__") and (array := as_array(column)).ndim:
-            entries.append((str(name), array))
-            count = len(array)
-        elif isinstance(column, Iterable) and not isinstance(
-            column, bytes | bytearray | str | np.ndarray
-        ):
-            samples: list[Any] = list(column)
-            entries += [
-                (inner or str(name), data) for one in samples for inner, data in sample_entries(one)
-            ]
-            count = len(samples)
-        else:
-            raise InvalidArgument(
-                f"A batch is an array or a list of samples, but got one {type(column).__name__} value."
-            )
+    for name, column in _named_values(batch):
+        column_entries, count = _column_entries(name, column)
+        entries += column_entries
     return entries, count
 
 
 def with_samples(results: list[Result], batch: Batch, entries: list[Entry]) -> list[Result]:
-    """`with_sample` for a batch. The samples come from `entries`, since an iterator can be read only once."""
+    """Does `with_sample` for each result of a batch.
+
+    The samples come from `entries`, since an iterator can be read only once.
+    """
     if not in_notebook():
         return results
-    given = (
-        {str(name): column for name, column in batch.items()}
-        if isinstance(batch, Mapping)
-        else {"": batch}
-    )
+    given = dict(_named_values(batch))
     columns: dict[str, list[Any]] = {}
     for name, content in entries:
-        columns.setdefault(name, []).extend(
-            content if hasattr(given.get(name), "__array__") else [content]
+        column = columns.setdefault(name, [])
+        if hasattr(given.get(name), "__array__"):  # The entry holds the whole batch.
+            column.extend(content)
+        else:
+            column.append(content)
+
+    rows = zip(*columns.values(), strict=False)
+    completed = []
+    for result, row in zip(results, rows, strict=True):
+        inputs = dict(zip(columns, row, strict=True))
+        completed.append(with_sample(result, sample_from_inputs(inputs)))
+    return completed
+
+
+def _named_values(data: Any) -> list[tuple[str, Any]]:
+    """The items of a dict. Anything else is one value with an empty name."""
+    if isinstance(data, Mapping):
+        return [(str(name), value) for name, value in data.items()]
+    return [("", data)]
+
+
+def _column_entries(name: str, column: Any) -> tuple[list[Entry], int]:
+    """As `batch_entries`, for one array or one iterable of samples."""
+    if hasattr(column, "__array__"):
+        array = as_array(column)
+        if array.ndim > 0:
+            return [(name, array)], len(array)
+
+    is_single_value = isinstance(column, bytes | bytearray | str | np.ndarray)
+    if is_single_value or not isinstance(column, Iterable):
+        raise InvalidArgument(
+            f"A batch is an array or a list of samples, but got one {type(column).__name__} value."
         )
-    rows = (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=False))
-    return [
-        with_sample(result, row.get("", row)) for result, row in zip(results, rows, strict=True)
-    ]
+    samples = list(column)
+    entries = []
+    for sample in samples:
+        for input_name, content in sample_entries(sample):
+            entries.append((input_name or name, content))
+    return entries, len(samples)
 
 
 def _content(value: Any) -> Array | bytes:
-    return bytes(value) if isinstance(value, bytes | bytearray) else as_array(value)
+    if isinstance(value, bytes | bytearray):
+        return bytes(value)
+    return as_array(value)

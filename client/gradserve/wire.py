@@ -1,7 +1,8 @@
 """Tensors and options to and from protobuf, for the client and the server alike."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -10,6 +11,8 @@ from gradserve.options import Options, Target
 from gradserve.results import Array
 from gradserve.samples import as_array
 from gradserve.v1 import explain_pb2 as pb
+
+_Value = TypeVar("_Value")
 
 _MAX_RANK = 16
 _DTYPES = {
@@ -21,7 +24,10 @@ _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 
 
 def write_tensor(array: Array, tensor: pb.Tensor) -> None:
-    """Fills a message in place, because handing protobuf a finished one copies its bytes again."""
+    """Writes an array into a message, in place.
+
+    Handing protobuf a finished message would copy its bytes again.
+    """
     dtype = array.dtype.newbyteorder("<")
     tensor.dtype = _CODES[dtype]
     tensor.shape.extend(array.shape)
@@ -30,7 +36,9 @@ def write_tensor(array: Array, tensor: pb.Tensor) -> None:
 
 def read_tensor(tensor: pb.Tensor) -> Array:
     """Returns a read-only view of the message's bytes."""
-    dtype, shape, data = _DTYPES.get(tensor.dtype), tuple(tensor.shape), tensor.data
+    dtype = _DTYPES.get(tensor.dtype)
+    shape = tuple(tensor.shape)
+    data = tensor.data
     if dtype is None:
         raise InvalidArgument(
             f"A tensor has dtype {tensor.dtype}. Set a DataType, such as DATA_TYPE_FLOAT32."
@@ -39,7 +47,8 @@ def read_tensor(tensor: pb.Tensor) -> Array:
         raise InvalidArgument(f"A tensor has {len(shape)} axes, but may have at most {_MAX_RANK}.")
     if shape and min(shape) < 0:
         raise InvalidArgument(f"A tensor has shape {shape}, but sizes cannot be negative.")
-    if (wanted := math.prod(shape) * dtype.itemsize) != len(data):
+    wanted = math.prod(shape) * dtype.itemsize
+    if wanted != len(data):
         raise InvalidArgument(
             f"A {dtype.name} tensor of shape {shape} takes {wanted} bytes but got {len(data)}."
         )
@@ -52,6 +61,7 @@ def read_tensor(tensor: pb.Tensor) -> Array:
 
 
 def write_options(options: Options, message: pb.Options) -> None:
+    """Writes options into a message, in place."""
     if isinstance(options.layer, tuple):
         message.layers.extend(options.layer)
     elif options.layer:
@@ -67,6 +77,13 @@ def write_options(options: Options, message: pb.Options) -> None:
     message.resize = bool(options.resize)
     message.tile_channels = bool(options.tile_channels)
     message.preprocessed = bool(options.preprocessed)
+    _write_targets(options, message)
+    if options.mask is not None:
+        write_tensor(as_array(options.mask), message.mask)
+
+
+def _write_targets(options: Options, message: pb.Options) -> None:
+    """Writes the options that say which scores to explain."""
     if isinstance(options.target, str):
         message.target_label = options.target
     elif isinstance(options.target, Sequence):
@@ -81,24 +98,24 @@ def write_options(options: Options, message: pb.Options) -> None:
         write_tensor(as_array(options.similar_to), message.similar_to)
     if options.top_k is not None:
         message.top_k = int(options.top_k)
-    if options.mask is not None:
-        write_tensor(as_array(options.mask), message.mask)
 
 
 def read_options(message: pb.Options) -> Options:
-    target = message.WhichOneof("target")
-    for one, several, both in (("layer", "layers", message.layer), ("a target", "targets", target)):
-        if both and getattr(message, several):
-            raise InvalidArgument(f"Got both {one} and {several}. Send one of them.")
+    """Reads options from a message. A field that is not set takes its default."""
+    target_field = message.WhichOneof("target")
+    if message.layer and message.layers:
+        raise InvalidArgument("Got both layer and layers. Send one of them.")
+    if target_field and message.targets:
+        raise InvalidArgument("Got both a target and targets. Send one of them.")
+
+    target = getattr(message, target_field) if target_field else _read_targets(message.targets)
     return Options(
         layer=message.layer or tuple(message.layers) or None,
-        target=getattr(message, target)
-        if target
-        else tuple(map(_read_target, message.targets)) or None,
-        sample_targets=tuple(map(_read_target, message.sample_targets)) or None,
-        contrast=_read_target(message.contrast) if message.HasField("contrast") else None,
-        similar_to=read_tensor(message.similar_to) if message.HasField("similar_to") else None,
-        top_k=message.top_k if message.HasField("top_k") else None,
+        target=target,
+        sample_targets=_read_targets(message.sample_targets),
+        contrast=_read_optional(message, "contrast", _read_target),
+        similar_to=_read_optional(message, "similar_to", read_tensor),
+        top_k=_read_optional(message, "top_k", int),
         output=message.output or None,
         method=message.method or "gradcam",
         score=message.score or "logit",
@@ -108,17 +125,31 @@ def read_options(message: pb.Options) -> Options:
         align=message.align or None,
         tile_channels=message.tile_channels,
         preprocessed=message.preprocessed,
-        mask=read_tensor(message.mask) if message.HasField("mask") else None,
+        mask=_read_optional(message, "mask", read_tensor),
         regions=message.regions,
         format=message.format or "float32",
     )
 
 
+def _read_optional(message: pb.Options, name: Any, read: Callable[[Any], _Value]) -> _Value | None:
+    """Reads a field with `read`, or returns None if it is not set."""
+    if not message.HasField(name):
+        return None
+    return read(getattr(message, name))
+
+
 def _target_message(target: Target) -> pb.Target:
-    return pb.Target(label=target) if isinstance(target, str) else pb.Target(index=int(target))
+    if isinstance(target, str):
+        return pb.Target(label=target)
+    return pb.Target(index=int(target))
+
+
+def _read_targets(messages: Iterable[pb.Target]) -> tuple[Target, ...] | None:
+    return tuple(map(_read_target, messages)) or None
 
 
 def _read_target(message: pb.Target) -> Target:
-    if not (name := message.WhichOneof("name")):
+    name = message.WhichOneof("name")
+    if not name:
         raise InvalidArgument("A Target holds neither an index nor a label.")
     return getattr(message, name)

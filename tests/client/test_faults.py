@@ -1,6 +1,7 @@
-"""Retries and reconnection, against a scripted server on a real socket. A sample's number comes back as `predicted`.
+"""Retries and reconnection, against a scripted server on a real socket.
 
-They also run where only the client is installed, so they import nothing that needs the server.
+A sample's number comes back as `predicted`. These tests also run where only the client is
+installed, so they import nothing that needs the server.
 """
 
 import contextlib
@@ -24,6 +25,7 @@ from hypothesis import strategies as st
 
 import gradserve
 from gradserve import resend_buffer, retries
+from gradserve.errors import REASON_KEY
 from gradserve.v1 import explain_pb2 as pb
 from gradserve.v1 import explain_pb2_grpc as rpc
 from tests.support.waiting import free_address, wait_until
@@ -31,7 +33,9 @@ from tests.support.waiting import free_address, wait_until
 BREAK = (StatusCode.UNAVAILABLE, "Socket closed")
 DRAIN = (StatusCode.UNAVAILABLE, "The server is shutting down.")
 CANCEL = (StatusCode.CANCELLED, "Cancelling all calls")
-LOADING, SILENCE = "loading", "silence"
+LOADING = "loading"
+SILENCE = "silence"
+MANY = 20  # The pauses after this many failures outlast the wait for an unreachable server.
 
 
 FRAGILE_SERVER = """
@@ -56,16 +60,23 @@ os._exit(0)
 
 
 class Scripted(rpc.ExplainServiceServicer):
-    """`fault` is asked what to do with each number that arrives."""
+    """A server that asks `fault` what to do with each number that arrives.
+
+    Like an older server, it gives no reason for a failure unless `reason` is set.
+    """
+
+    reason = None
+    loading_message = "Not loaded yet."
 
     def __init__(self, fault):
         self.fault, self.seen = fault, []
 
     def Explain(self, request, context):
         self.metadata, self.seconds = dict(context.invocation_metadata()), context.time_remaining()
-        return self._answer(request, context) or context.abort(
-            StatusCode.UNAVAILABLE, "Not loaded yet."
-        )
+        response = self._answer(request, context)
+        if not response:
+            self._abort(context, StatusCode.UNAVAILABLE, self.loading_message)
+        return response
 
     def ExplainStream(self, messages, context):
         self.metadata = dict(context.invocation_metadata())
@@ -76,15 +87,20 @@ class Scripted(rpc.ExplainServiceServicer):
                 yield pb.ExplainStreamResponse(response=response)
             else:
                 yield pb.ExplainStreamResponse(
-                    code=StatusCode.UNAVAILABLE.value[0], message="Not loaded yet."
+                    code=StatusCode.UNAVAILABLE.value[0], message=self.loading_message
                 )
+
+    def _abort(self, context, code, message):
+        if self.reason:
+            context.set_trailing_metadata([(REASON_KEY, self.reason)])
+        context.abort(code, message)
 
     def _answer(self, request, context):
         self.seen.append(number := int.from_bytes(request.inputs[0].tensor.data[:8], "little"))
         if (fault := self.fault(number)) == SILENCE:
             wait_until(lambda: not context.is_active())
         elif isinstance(fault, tuple):
-            context.abort(*fault)
+            self._abort(context, *fault)
         return None if fault else pb.ExplainResponse(explanations=[{"predicted": number}])
 
 
@@ -92,7 +108,8 @@ class Scripted(rpc.ExplainServiceServicer):
 def scripted(fault=lambda _: None, address=None, credentials=None):
     server, script = grpc.server(ThreadPoolExecutor(8)), Scripted(fault)
     rpc.add_ExplainServiceServicer_to_server(script, server)
-    # Never a port that was used before: gRPC may remember, for all channels, that it refused a connection.
+    # Never a port that was used before: gRPC may remember, for all channels, that it refused
+    # a connection.
     script.address = address or free_address()
     server.add_secure_port(
         script.address, credentials
@@ -146,7 +163,8 @@ def test_a_call_is_retried_only_where_that_can_help(connect):
     ],
 )
 def test_the_clients_timeout_ends_every_wait(connect, fault, timeout, error, message, monkeypatch):
-    # No try begins with less than the first pause left. So the last has a minute to be refused in, on any machine.
+    # No try begins with less than the first pause left.
+    # So the last has a minute to be refused in, on any machine.
     monkeypatch.setattr(retries, "_FIRST_PAUSE", 60)
     monkeypatch.setattr(retries, "_LONGEST_PAUSE", 60)
     monkeypatch.setattr(retries, "random", SimpleNamespace(uniform=lambda *_: 0.001))
@@ -219,7 +237,51 @@ def test_each_sample_gets_one_result_whatever_the_faults(connect, samples, fault
         faults.insert(place, BREAK)
     with scripted(in_turn(faults)) as server, connect(server.address) as client:
         results = numbers(client.explain_stream("m", samples))
-    assert results == [gradserve.InvalidArgument if one == "bad" else one for one in samples]
+    assert results == [
+        gradserve.InvalidArgument if sample == "bad" else sample for sample in samples
+    ]
+
+
+def test_the_reason_key_is_the_one_that_servers_send():
+    assert REASON_KEY == "gradserve-reason"
+
+
+def test_a_server_that_quotes_a_failure_to_connect_is_not_unreachable(connect):
+    quote = (StatusCode.UNAVAILABLE, "The server failed to connect to its worker.")
+    with scripted() as server, connect(server.address) as client:
+        for call in (lambda: [client.explain("m", 1)], lambda: client.explain_stream("m", [1])):
+            server.reason = "worker"
+            server.fault = in_turn([quote] * MANY)
+            assert numbers(call()) == [1]
+
+            server.reason = None
+            server.fault = in_turn([quote] * MANY)
+            with pytest.raises(gradserve.Unavailable, match="Cannot reach"):
+                numbers(call())
+
+
+@pytest.mark.parametrize(("reason", "first"), [("loading", 0), (None, gradserve.Internal)])
+def test_a_server_that_quotes_a_closed_socket_blames_no_sample(connect, reason, first):
+    with scripted(in_turn([BREAK] * 3)) as server, connect(server.address) as client:
+        server.reason = reason
+        assert numbers(client.explain_stream("m", [0])) == [first]
+
+
+def test_a_server_that_quotes_a_size_limit_ends_the_stream(connect):
+    quote = (StatusCode.RESOURCE_EXHAUSTED, "The number of streams is larger than max.")
+    with scripted(lambda _: quote) as server, connect(server.address) as client:
+        assert numbers(client.explain_stream("m", [0])) == [gradserve.ResourceExhausted]
+
+        server.reason = "error"
+        with pytest.raises(gradserve.ResourceExhausted, match="number of streams"):
+            list(client.explain_stream("m", [0]))
+
+
+@pytest.mark.parametrize("message", ["Socket closed", "failed to connect"])
+def test_a_status_inside_a_stream_is_always_the_servers(connect, message):
+    with scripted(in_turn([LOADING] * MANY)) as server, connect(server.address) as client:
+        server.loading_message = message
+        assert numbers(client.explain_stream("m", [0])) == [0]
 
 
 def test_a_sample_that_kills_the_server_fails_alone(connect):
@@ -279,7 +341,8 @@ def test_closing_the_client_ends_its_stream_and_threads(connect):
         "ThreadPoolExecutor|_poll_wrapper"
     )  # The server's workers, and grpc.aio's one poller.
     wait_until(
-        lambda: all(not_ours.search(one.name) for one in set(threading.enumerate()) - before), 20
+        lambda: all(not_ours.search(thread.name) for thread in set(threading.enumerate()) - before),
+        20,
     )
 
 
@@ -303,8 +366,8 @@ def test_tls_and_a_token(connect):
 
 def test_calls_are_spread_over_a_names_addresses(connect):
     with (
-        scripted() as one,
-        scripted() as other,
-        connect(f"ipv4:{one.address},{other.address}") as client,
+        scripted() as first,
+        scripted() as second,
+        connect(f"ipv4:{first.address},{second.address}") as client,
     ):
-        wait_until(lambda: client.explain("m", 0) and one.seen and other.seen, 20)
+        wait_until(lambda: client.explain("m", 0) and first.seen and second.seen, 20)
