@@ -17,6 +17,7 @@ _ENCODINGS = {
     "png": [cv2.IMWRITE_PNG_FILTER, cv2.IMWRITE_PNG_FILTER_UP],
     "jpeg": [cv2.IMWRITE_JPEG_QUALITY, 90],
 }
+_NO_CLASS = -1  # The target of a similarity.
 _MIN_PANEL = 320  # Text needs this much. A smaller picture is drawn at this size and shrunk.
 
 
@@ -32,11 +33,15 @@ def draw(
     max_side: int = 800,
     channels: Sequence[str] = (),
 ) -> bytes:
-    """Returns a "png" or "jpeg" file, neither side of which is longer than `max_side`. Threads may call it at once.
+    """Returns a "png" or "jpeg" file, neither side of which is longer than `max_side`.
 
-    `sample` is what was sent; without it the heat is drawn alone. A result's maps are drawn side by side.
-    `box`, `options`, `predicted` and `predicted_label` are the result's, for when only a map is given. The prediction
-    is named under a map of another class. `channels` names the traces of a series.
+    `sample` is what was sent; without it the heat is drawn alone. A result's maps are drawn side by
+    side. `channels` names the traces of a series.
+
+    `box`, `options`, `predicted` and `predicted_label` are the result's, for when only a map is
+    given. The prediction is named under a map of another class.
+
+    Threads may call it at once.
     """
     if format not in _ENCODINGS:
         raise InvalidArgument(f"format must be 'png' or 'jpeg', but got {format!r}.")
@@ -46,44 +51,60 @@ def draw(
     if isinstance(explanation, Result):
         if explanation.error:
             raise explanation.error
-        maps, box, options = explanation.maps, box or explanation.box, explanation.options
-        predicted, predicted_label = explanation.predicted, explanation.predicted_label
+        maps = explanation.maps
+        box = box or explanation.box
+        options = explanation.options
+        predicted = explanation.predicted
+        predicted_label = explanation.predicted_label
     else:
         maps = [explanation]
-    if all(one.target in (predicted, -1) for one in maps):  # A similarity has no class.
-        predicted = None
-    columns = math.ceil(math.sqrt(len(maps)))
-    side = max((max_side + canvas.GAP) // columns - canvas.GAP, _MIN_PANEL)
-    height = side - canvas.CAPTION_HEIGHT - (0 if predicted is None else canvas.FOOTER_HEIGHT)
     options = options or Options(normalize=False)
-    picture = canvas.sheet(
-        [_panel(one, sample, box, options, side, height, channels) for one in maps], columns
-    )
+    if all(class_map.target in (predicted, _NO_CLASS) for class_map in maps):
+        predicted = None
+
+    columns = math.ceil(math.sqrt(len(maps)))
+    side = max(canvas.tile_length(max_side, columns), _MIN_PANEL)
+    height = side - canvas.CAPTION_HEIGHT
+    if predicted is not None:
+        height -= canvas.FOOTER_HEIGHT
+
+    panels = []
+    for class_map in maps:
+        scene = scenes.compose(class_map, sample, box, side)
+        panels.append(_panel(class_map, scene, options, side, height, channels))
+    picture = canvas.sheet(panels, columns)
     if predicted is not None:
         picture = canvas.with_prediction(picture, predicted, predicted_label)
-    if (scale := max_side / max(picture.shape[:2])) < 1:
-        picture = canvas.resized(
-            picture, *(max(int(length * scale), 1) for length in picture.shape[:2])
-        )
-    return cv2.imencode(f".{format}", picture, _ENCODINGS[format])[1].tobytes()
+    picture = _shrunk(picture, max_side)
+    _, content = cv2.imencode(f".{format}", picture, _ENCODINGS[format])
+    return content.tobytes()
 
 
 def _panel(
-    one: Map,
-    sample: Sample | None,
-    box: Box | None,
+    class_map: Map,
+    scene: scenes.Scene,
     options: Options,
-    side: int,
+    width: int,
     height: int,
     channels: Sequence[str],
 ) -> Array:
-    scene = scenes.compose(one, sample, box, side)
-    colours, note = canvas.COLOURS, "importance"
+    """Draws one map under its caption, as a series, an image or a volume."""
+    colours = canvas.COLOURS
     if scene.heat.ndim == 1:
-        body, note = traces.plot(scene, side, height, channels)
+        body, note = traces.plot(scene, width, height, channels)
         colours = traces.COLOURS
     elif scene.heat.ndim == 2:
-        body = overlays.image(scene, side, height)
+        body = overlays.image(scene, width, height)
+        note = canvas.PLAIN_NOTE
     else:
-        body, note = overlays.slices(scene, side, height)
-    return canvas.captioned(body, one, options, note, colours, scene.peak, _MIN_PANEL)
+        body, note = overlays.slices(scene, width, height)
+    return canvas.captioned(body, class_map, options, note, colours, scene.peak, _MIN_PANEL)
+
+
+def _shrunk(picture: Array, max_side: int) -> Array:
+    """The picture, scaled down if a side is longer than `max_side`."""
+    height, width = picture.shape[:2]
+    scale = max_side / max(height, width)
+    if scale >= 1:
+        return picture
+    return canvas.resized(picture, max(int(height * scale), 1), max(int(width * scale), 1))

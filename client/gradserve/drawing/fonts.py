@@ -56,11 +56,11 @@ class SystemFont:
 class ProbedFont:
     """A font that only Pillow can tell about: one that the user names, or Pillow's scalable one.
 
-    Pillow does not list a font's characters, but it draws the same glyph for all that the font lacks.
+    Pillow does not list a font's characters, but it draws one glyph for all that the font lacks.
     """
 
     def __init__(self, probe: PillowFont, load: Callable[[int], PillowFont]) -> None:
-        """`probe` is the font without shaping, which would put a dotted circle under a lone accent."""
+        """`probe` is the font without shaping, which puts a dotted circle under a lone accent."""
         self._probe = probe
         self._load = load
         self._missing_glyph = bytes(probe.getmask(_IN_NO_FONT))
@@ -73,7 +73,7 @@ class ProbedFont:
 
 
 class BitmapFont:
-    """Pillow's other font. It has one small size, but also the accented letters that the scalable one lacks."""
+    """Pillow's other font: one small size, with the accented letters its scalable font lacks."""
 
     def has(self, character: str) -> bool:
         return character in _LATIN_1
@@ -90,7 +90,7 @@ def available() -> tuple[Font, ...]:
 
 @functools.cache
 def built_in() -> Font:
-    """Pillow's scalable font, which has ASCII, a little punctuation, and a crossed box for all else."""
+    """Pillow's scalable font: ASCII, a little punctuation, and a crossed box for all else."""
     return ProbedFont(ImageFont.load_default(_PROBE_SIZE), ImageFont.load_default)
 
 

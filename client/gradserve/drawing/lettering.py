@@ -49,7 +49,7 @@ class _SizedRun:
 def write(
     pixels: Array, text: str, x: int, baseline: int, size: int = SMALL, colour: Colour = GREY
 ) -> None:
-    """Writes light text on dark pixels, from `x` rightwards. What falls outside `pixels` is cut off."""
+    """Writes light text on dark pixels, from `x` rightwards. What falls outside is cut off."""
     stamp = _stamp(text, size, colour)
     top = baseline - 2 * size
     left = x - _OVERHANG
@@ -70,7 +70,7 @@ def text_width(text: str, size: int = SMALL) -> int:
 
 @functools.lru_cache(maxsize=256)
 def shortened(text: str, width: int, size: int = SMALL) -> str:
-    """Cuts any text down to one line of at most `width` pixels, and ends it with … if it was too wide."""
+    """Cuts text down to one line of at most `width` pixels, ending in … if it was too wide."""
     kept = _printable(text[:_MAX_CHARACTERS])
     line = kept
     while kept and text_width(line, size) > width:
@@ -82,7 +82,10 @@ def shortened(text: str, width: int, size: int = SMALL) -> str:
 
 @functools.lru_cache(maxsize=256)
 def _stamp(text: str, size: int, colour: Colour) -> Array:
-    """The text on black, with its baseline two sizes down. Cached, since names and ticks recur in every picture."""
+    """The text on black, with its baseline two sizes down.
+
+    Cached, since names and ticks recur in every picture.
+    """
     image = Image.new("RGB", (text_width(text, size) + 2 * _OVERHANG, size * 5 // 2))
     canvas = ImageDraw.Draw(image)
     x = float(_OVERHANG)
@@ -97,8 +100,10 @@ def _lay_out(text: str, size: int) -> list[_SizedRun]:
     """The runs of a text, from left to right."""
     sized_runs = []
     for run in runs.split(_printable(text)):
-        has_ideographs = max(run.text) >= _FIRST_IDEOGRAPH
-        font = _load(run.font, max(size, _MIN_IDEOGRAPH_SIZE) if has_ideographs else size)
+        run_size = size
+        if max(run.text) >= _FIRST_IDEOGRAPH:
+            run_size = max(size, _MIN_IDEOGRAPH_SIZE)
+        font = _load(run.font, run_size)
         direction: Literal["ltr", "rtl"] | None = None
         if isinstance(font, ImageFont.FreeTypeFont) and font.layout_engine == ImageFont.Layout.RAQM:
             direction = "rtl" if run.is_right_to_left else "ltr"

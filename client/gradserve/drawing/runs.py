@@ -16,8 +16,8 @@ from gradserve.drawing.fonts import Font
 
 _MISSING = "\N{REPLACEMENT CHARACTER}"
 _WORD_OR_SPACE = re.compile(r"\S+|\s")
-# In the letters of _direction_of: from a right-to-left letter to the last such letter, number or pair of
-# brackets before any left-to-right letter.
+# In the letters of _direction_of: from a right-to-left letter to the last such letter, number or
+# pair of brackets before any left-to-right letter.
 _RIGHT_TO_LEFT_PHRASE = re.compile(r"R(?:[^L()]*(?:[RN]|\([^L()]*\)))*")
 
 
@@ -31,7 +31,7 @@ class Run:
 
 
 def split(text: str) -> list[Run]:
-    """The runs of a line, from left to right. A character that cannot be drawn becomes a crossed box."""
+    """The runs of a line, from left to right. What cannot be drawn becomes a crossed box."""
     text = unicodedata.normalize("NFC", text)  # More fonts have é than have its accent alone.
     directions = "".join(map(_direction_of, text))
     runs = []
@@ -44,7 +44,11 @@ def split(text: str) -> list[Run]:
 
 
 def _direction_of(character: str) -> str:
-    """L or R for a letter, N for what follows the letters before it, ( or ) for a bracket, and else a space."""
+    """One letter for the way that a character runs.
+
+    L or R for a letter, N for what follows the letters before it, ( or ) for a bracket, and else a
+    space.
+    """
     bidi_class = unicodedata.bidirectional(character)
     if bidi_class == "L":
         return "L"
@@ -89,7 +93,7 @@ def _font_for(word: str) -> Font | None:
 
 
 def _needs_shaping(character: str) -> bool:
-    """Whether a character would be drawn in the wrong place or form without Raqm, Pillow's text shaper."""
+    """Whether a character gets the wrong place or form without Raqm, Pillow's text shaper."""
     is_mark = unicodedata.category(character).startswith("M")
     return is_mark or _direction_of(character) == "R"
 

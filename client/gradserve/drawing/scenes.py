@@ -16,6 +16,8 @@ _VOLUME_SIDE = 128
 
 @dataclass(frozen=True, slots=True)
 class Scene:
+    """A map and its sample, with their axes in the same order, ready to draw."""
+
     heat: Array
     """At any resolution, with one axis for each position axis of `values`."""
     peak: float
@@ -30,77 +32,107 @@ class Scene:
 
     @property
     def positions(self) -> tuple[int, ...]:
-        return self.heat.shape if self.values is None else self.values.shape[: self.heat.ndim]
+        """The length of each position axis."""
+        if self.values is None:
+            return self.heat.shape
+        return self.values.shape[: self.heat.ndim]
 
     def levels(self, heat: Array) -> Array:
-        """Part of the heat, from 0 to 255 at the peak."""
-        return (
-            (heat / self.peak * 255 + 0.5).astype(np.uint8)
-            if self.peak
-            else np.zeros(heat.shape, np.uint8)
-        )
+        """Scales any part of the heat to bytes, with 255 at the peak."""
+        if not self.peak:
+            return np.zeros(heat.shape, np.uint8)
+        return (heat / self.peak * 255 + 0.5).astype(np.uint8)
 
 
-def compose(one: Map, sample: Sample | None, box: Box | None, side: int) -> Scene:
-    """`side` is as many pixels of a photo as can be shown."""
-    if one.heatmap is None:
-        raise InvalidArgument(
-            "There is no heatmap to draw. Ask for the format 'float32' or 'uint8'."
-        )
-    heat, axes = np.atleast_1d(one.heatmap), one.axes
-    if axes and heat.ndim > len(axes):  # Tiled along the channels.
-        heat = heat[tuple(slice(None) if axis in axes else 0 for axis in range(heat.ndim))]
+def compose(class_map: Map, sample: Sample | None, box: Box | None, side: int) -> Scene:
+    """Lines a map up with its sample. `side` is as many pixels of a photo as can be shown."""
+    heat = _untiled_heat(class_map)
     peak = float(heat.max())
+    axes = class_map.axes
+    regions = class_map.regions
     if isinstance(sample, Mapping):
-        sample = sample.get(one.input, sample.get(""))
+        sample = sample.get(class_map.input, sample.get(""))
     if sample is None or heat.ndim != len(axes):
-        # Regions are in the sample's coordinates unless the map has no place on it.
-        return Scene(heat, peak, regions=() if axes else one.regions)
-    if one.spans:
-        heat = _over_whole_axes(heat, one.spans, side)
+        if axes:  # The regions are in the sample's coordinates, which are unknown here.
+            return Scene(heat, peak)
+        return Scene(heat, peak, regions=regions)
+
+    if class_map.spans:
+        heat = _over_whole_axes(heat, class_map.spans, side)
     if isinstance(sample, bytes | bytearray):
         if heat.ndim != 2:
             return Scene(heat, peak)
         pixels, reduction = images.preview(bytes(sample), side)
-        return Scene(heat, peak, pixels, one.regions, box, True, reduction)
+        return Scene(heat, peak, pixels, regions, box, is_photo=True, reduction=reduction)
+
     values = _positions_first(as_array(sample), axes, heat.shape)
-    is_whole = bool(one.spans) or values.shape[: heat.ndim] == heat.shape
-    return Scene(heat, peak, values, one.regions, None if is_whole else box)
+    if class_map.spans or values.shape[: heat.ndim] == heat.shape:
+        box = None  # The heat covers the whole sample.
+    return Scene(heat, peak, values, regions, box)
+
+
+def _untiled_heat(class_map: Map) -> Array:
+    """A map's heat, without the channel axes that `tile_channels` repeats it along."""
+    if class_map.heatmap is None:
+        raise InvalidArgument(
+            "There is no heatmap to draw. Ask for the format 'float32' or 'uint8'."
+        )
+    heat = np.atleast_1d(class_map.heatmap)
+    axes = class_map.axes
+    if not axes or heat.ndim <= len(axes):
+        return heat
+    first_channel = tuple(slice(None) if axis in axes else 0 for axis in range(heat.ndim))
+    return heat[first_channel]
 
 
 def _over_whole_axes(heat: Array, spans: tuple[tuple[float, float], ...], side: int) -> Array:
     """Spreads a layer's cells over their span of each axis, and leaves the rest cold."""
+    min_length = side if heat.ndim < 3 else _VOLUME_SIDE
     for axis, (start, stop) in enumerate(spans):
-        cells = heat.shape[axis]
         if math.isclose(start, 0, abs_tol=1e-6) and math.isclose(stop, 1, abs_tol=1e-6):
             continue
-        length = max(round(cells / (stop - start)), side if heat.ndim < 3 else _VOLUME_SIDE)
-        places = ((np.arange(length) + 0.5) / length - start) / (stop - start) * cells - 0.5
+        cells = heat.shape[axis]
+        length = max(round(cells / (stop - start)), min_length)
+        # The centre of each new pixel, as a fraction of the axis and then in cells.
+        fractions = (np.arange(length) + 0.5) / length
+        places = (fractions - start) / (stop - start) * cells - 0.5
         before = np.floor(places).astype(int)
-        column = (-1,) + (1,) * (heat.ndim - axis - 1)
-        weight = (places - before).astype(np.float32).reshape(column)
-        inside = ((places > -0.5) & (places < cells - 0.5)).reshape(column)
-        spread = (
-            heat.take(before, axis, mode="clip") * (1 - weight)
-            + heat.take(before + 1, axis, mode="clip") * weight
-        )
-        heat = spread * inside
+
+        along_axis = (-1,) + (1,) * (heat.ndim - axis - 1)
+        weight = (places - before).astype(np.float32).reshape(along_axis)
+        inside = (places > -0.5) & (places < cells - 0.5)
+        spread = heat.take(before, axis, mode="clip") * (1 - weight)
+        spread += heat.take(before + 1, axis, mode="clip") * weight
+        heat = spread * inside.reshape(along_axis)
     return heat
 
 
 def _positions_first(array: Array, axes: tuple[int, ...], heat_shape: tuple[int, ...]) -> Array:
-    """The server takes a batch of one, and a sample without its lone channel axis, so both may come here."""
+    """Moves a sample's position axes to the front.
+
+    The server also takes a batch of one, and a sample without its lone channel axis, so an array
+    may have two readings. With `axes` (1, 2), each of (1, 8, 9), (1, 1, 8, 9) and (8, 9) becomes
+    (8, 9, 1). The reading that matches the heat wins, or else the one with the most positions.
+    """
+    samples = [array]
+    if array.shape[:1] == (1,):
+        samples.append(array[0])
+
     readings = []
-    for sample in [array, array[0]] if array.shape[:1] == (1,) else [array]:
-        if sample.ndim == axes[-1] >= len(axes):
-            sample = np.expand_dims(sample, max(set(range(axes[-1])) - set(axes)))
+    for sample in samples:
+        lacks_channel_axis = sample.ndim == axes[-1] and sample.ndim >= len(axes)
+        if lacks_channel_axis:
+            other_axes = set(range(axes[-1])) - set(axes)
+            sample = np.expand_dims(sample, max(other_axes))
         if sample.ndim > max(axes) and sample.size:
             readings.append(np.moveaxis(sample, axes, range(len(axes))))
     if not readings:
         raise InvalidArgument(
             f"The map lies over axes {axes}, but the sample has shape {array.shape}."
         )
-    return max(
-        readings,
-        key=lambda one: (one.shape[: len(axes)] == heat_shape, math.prod(one.shape[: len(axes)])),
-    )
+
+    def merit(reading: Array) -> tuple[bool, int]:
+        positions = reading.shape[: len(axes)]
+        return positions == heat_shape, math.prod(positions)
+
+    return max(readings, key=merit)
