@@ -1,4 +1,7 @@
-"""Runs the manual's examples against a live server: in Python on the lowest versions declared, grpcurl and Node."""
+"""Runs the manual's examples against a live server.
+
+They run in Python on the lowest versions declared, in grpcurl and in Node.
+"""
 
 import base64
 import json
@@ -67,7 +70,7 @@ def examples(place):
 
 @pytest.fixture(scope="module")
 def lowest(place):
-    """The Python of an environment with the client alone, and each of its needs at the lowest version declared."""
+    """A Python that has the client alone, with each of its needs at the lowest version declared."""
     needs = tomllib.loads((ROOT / "client/pyproject.toml").read_text())["project"]["dependencies"]
     pins = [re.fullmatch(r"([\w-]+)>=([\d.]+),<.*", need).expand(r"\1==\2") for need in needs]
     run(sys.executable, "-m", "venv", place / "lowest")
@@ -120,8 +123,11 @@ def test_node(examples, place, networks):
 def test_the_client_alone_on_its_lowest_versions(examples, place, networks, lowest):
     ending = """
 import importlib.util
-assert not importlib.util.find_spec("tensorflow") and not importlib.util.find_spec("gradserve_server")
-np.savez("last.npz", sample=batch[-1], target=result.target, score=result.score, heatmap=result.heatmap)
+assert not importlib.util.find_spec("tensorflow")
+assert not importlib.util.find_spec("gradserve_server")
+np.savez(
+    "last.npz", sample=batch[-1], target=result.target, score=result.score, heatmap=result.heatmap
+)
 """
     printed = run(lowest, "-c", examples("client.md", "Client(") + ending, cwd=place).splitlines()
     with np.load(place / "last.npz") as last:

@@ -1,4 +1,4 @@
-"""A real server is stopped in the middle of two long streams, one from each client, and started again."""
+"""A real server is restarted in the middle of two long streams, one from each client."""
 
 import contextlib
 import signal

@@ -9,7 +9,10 @@ import gradserve
 
 
 class Blocking:
-    """An `AsyncClient` with the face of a `Client`. Its loop keeps turning between calls, as a program's would."""
+    """An `AsyncClient` with the face of a `Client`.
+
+    Its loop keeps turning between calls, as a program's would.
+    """
 
     def __init__(self, client, loop):
         self._client, self._loop = client, loop
@@ -41,7 +44,10 @@ def async_client(*arguments, **keywords):
     loop, over = asyncio.new_event_loop(), asyncio.Event()
 
     def turn():
-        """Ends as `asyncio.run` does. A loop that merely stopped would keep gRPC's last calls and their connections."""
+        """Runs the loop, and ends as `asyncio.run` does.
+
+        A loop that merely stopped would keep gRPC's last calls and their connections.
+        """
         with asyncio.Runner(loop_factory=lambda: loop) as runner:
             runner.run(over.wait())
 

@@ -18,7 +18,10 @@ SERIES = np.round(noise(64, 3) * 8)
 
 
 def test_it_imports_without_tensorflow():
-    check = "import sys, gradserve; sys.exit(bool({'tensorflow', 'gradserve_server', 'cv2'} & set(sys.modules)))"
+    check = (
+        "import sys, gradserve; "
+        "sys.exit(bool({'tensorflow', 'gradserve_server', 'cv2'} & set(sys.modules)))"
+    )
     assert subprocess.run([sys.executable, "-c", check]).returncode == 0
 
 
@@ -72,10 +75,11 @@ def test_every_call_agrees_with_eager_tensorflow(either, models):
     batch = noise(3, 64, 3)
     target = gradcam(models["series"], batch[0], "features", final="final").target
     found = [
-        gradcam(models["series"], one, "features", final="final", target=target) for one in batch
+        gradcam(models["series"], sample, "features", final="final", target=target)
+        for sample in batch
     ]
     for results in (
-        [either.explain("series", one, target=target) for one in batch],
+        [either.explain("series", sample, target=target) for sample in batch],
         either.explain_batch("series", batch, target=target),
         either.explain_batch("series", iter(batch), target=np.int64(target)),
         either.explain_stream("series", batch, target=target),
@@ -88,7 +92,7 @@ def test_every_call_agrees_with_eager_tensorflow(either, models):
                 over_input(expected.map, models["series"], "features", (64,)),
                 atol=1e-4,
             )
-    assert any(one.map.any() for one in found)
+    assert any(expected.map.any() for expected in found)
     assert either.get_model("series") in either.list_models()
     with pytest.raises(gradserve.NotFound):
         either.get_model("nothing")
@@ -119,7 +123,7 @@ def test_a_source_may_reuse_its_buffer_and_a_notebook_still_gets_each_sample(eit
     for results in (
         whole,
         either.explain_stream("series", source()),
-        [either.explain("series", one) for one in batch],
+        [either.explain("series", sample) for sample in batch],
     ):
         for sample, result, expected in zip(batch, results, whole, strict=True):
             assert_close(result.outputs, expected.outputs)
@@ -166,7 +170,8 @@ def test_async_sources_and_cancellation(server):
             with pytest.raises(TimeoutError):
                 await asyncio.wait_for(anext(results), 0.05)
             await asyncio.wait_for(closed.wait(), 60)
-            # gRPC's own task ends only when its poller has reported the cancellation, on a later turn of the loop.
+            # gRPC's own task ends only when its poller has reported the cancellation,
+            # on a later turn of the loop.
             if others := asyncio.all_tasks() - {asyncio.current_task()}:
                 await asyncio.wait(others, timeout=30)
             assert asyncio.all_tasks() == {asyncio.current_task()}

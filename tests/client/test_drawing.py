@@ -61,8 +61,8 @@ def test_heat_and_regions_fall_on_the_upright_photos_box(format, scale):
     exif[0x0112] = 6
     Image.fromarray(np.rot90(upright)).save(file, format, exif=exif)
     region = Region((150 * scale, 100 * scale), (210 * scale, 140 * scale), (0, 0), 1, 1)
-    one = map_of(spot((10, 10), 2, 7), (0, 1), regions=(region,))
-    pixels = body(one, file.getvalue(), box=Box(*(scale * n for n in (100, 50, 200, 200))))
+    class_map = map_of(spot((10, 10), 2, 7), (0, 1), regions=(region,))
+    pixels = body(class_map, file.getvalue(), box=Box(*(scale * n for n in (100, 50, 200, 200))))
     assert centre(warm(pixels)) == pytest.approx((100 / 300, 250 / 400), abs=0.01)
     assert centre(outlined(pixels)) == pytest.approx((180 / 300, 120 / 400), abs=0.01)
     assert pixels[5, 5, 2] > 30 > pixels[5, -5, 2] + pixels[5, 5, 0]
@@ -85,7 +85,7 @@ def test_layout_range_and_scale_do_not_change_the_picture(shape):
     last, first = tuple(range(rank)), tuple(range(1, rank + 1))
     expected = body(map_of(heat, last), sample)
     assert warm(expected).any()
-    for one, sent in [
+    for class_map, sent in [
         (map_of(heat, last), sample[..., 0]),
         (map_of(heat, last), sample[None]),
         (map_of(heat, last), {"other": noise(3), "x": sample}),
@@ -97,7 +97,7 @@ def test_layout_range_and_scale_do_not_change_the_picture(shape):
         (map_of(heat * np.float32(1e-30), last), sample),
         (map_of((heat * 255).astype(np.uint8), last), sample),
     ]:
-        assert np.abs(body(one, sent) - expected).max() <= 40  # An eighth of a pixel's ink.
+        assert np.abs(body(class_map, sent) - expected).max() <= 40  # An eighth of a pixel's ink.
 
 
 def test_a_tensors_coarse_map_covers_its_box_and_a_resized_one_covers_it_all():
@@ -124,15 +124,17 @@ def test_a_sheet_includes_the_hottest_slice(depth_axis):
 
 def test_the_caption_tells_the_questions_apart():
     asked = [{}, {"counterfactual": True}, {"contrast": 2}, {"method": "eigencam"}]
-    one = map_of(spot((40, 60), 5, 5), (0, 1))
-    assert len({draw(one, options=Options(**options)) for options in asked}) == len(asked)
+    class_map = map_of(spot((40, 60), 5, 5), (0, 1))
+    assert len({draw(class_map, options=Options(**options)) for options in asked}) == len(asked)
 
 
 def test_the_caption_shows_label_score_and_blankness():
     system_font_for("коти")
-    one = map_of(np.zeros((4, 4), np.float32), (0, 1), label="кот " * 500)
+    class_map = map_of(np.zeros((4, 4), np.float32), (0, 1), label="кот " * 500)
     changes = [{}, {"label": "кит " * 500}, {"score": 0.25}, {"blank": False}, {"target": -1}]
-    assert len({draw(dataclasses.replace(one, **change)) for change in changes}) == len(changes)
+    assert len({draw(dataclasses.replace(class_map, **change)) for change in changes}) == len(
+        changes
+    )
 
 
 @pytest.mark.parametrize(
@@ -141,21 +143,25 @@ def test_the_caption_shows_label_score_and_blankness():
 def test_each_letter_of_a_label_or_a_channel_has_its_own_shape(letters):
     system_font_for(letters)
     require_shaping()
-    one, sample = map_of(spot(40, 5), (0,)), noise(40, 1)
+    class_map, sample = map_of(spot(40, 5), (0,)), noise(40, 1)
     texts = [*letters, "?"]
-    assert len({draw(dataclasses.replace(one, label=text), sample) for text in texts}) == len(texts)
-    assert len({draw(one, sample, channels=[text]) for text in texts}) == len(texts)
+    assert len({draw(dataclasses.replace(class_map, label=text), sample) for text in texts}) == len(
+        texts
+    )
+    assert len({draw(class_map, sample, channels=[text]) for text in texts}) == len(texts)
 
 
 def test_the_prediction_is_named_only_under_a_map_of_another_class():
-    one = map_of(spot((40, 60), 5, 5), (0, 1))
-    assert draw(one, predicted=1, predicted_label="cat") == draw(one)
+    class_map = map_of(spot((40, 60), 5, 5), (0, 1))
+    assert draw(class_map, predicted=1, predicted_label="cat") == draw(class_map)
     others = [(0, None), (2, None), (2, "dog"), (2, "eel " * 500)]
-    pictures = [draw(one, predicted=index, predicted_label=label) for index, label in others]
-    assert len({draw(one), *pictures}) == 1 + len(others)
-    result = Result(request_id="", maps=(one,), predicted=2, predicted_label="dog")
-    assert draw(result) == draw(one, options=result.options, predicted=2, predicted_label="dog")
-    similarity = dataclasses.replace(one, target=-1)
+    pictures = [draw(class_map, predicted=index, predicted_label=label) for index, label in others]
+    assert len({draw(class_map), *pictures}) == 1 + len(others)
+    result = Result(request_id="", maps=(class_map,), predicted=2, predicted_label="dog")
+    assert draw(result) == draw(
+        class_map, options=result.options, predicted=2, predicted_label="dog"
+    )
+    similarity = dataclasses.replace(class_map, target=-1)
     assert draw(similarity, predicted=2) == draw(similarity)
 
 
@@ -176,11 +182,11 @@ def test_anything_fits_within_max_side(
     sizes, channels, dtype, label, count, placed, format, max_side
 ):
     shape, own = zip(*sizes, strict=True)
-    one = map_of(np.abs(noise(*own)), tuple(range(len(own))) * placed, label=label)
+    class_map = map_of(np.abs(noise(*own)), tuple(range(len(own))) * placed, label=label)
     sample = np.abs(noise(*shape, channels) * 9).astype(dtype)
     with np.errstate(all="raise", under="ignore"):
         result = Result(
-            request_id="", maps=(one,) * count, predicted=count % 2, predicted_label=label
+            request_id="", maps=(class_map,) * count, predicted=count % 2, predicted_label=label
         )
         file = draw(result, sample, format=format, max_side=max_side)
     picture = Image.open(io.BytesIO(file))

@@ -69,7 +69,7 @@ def test_they_parse_to_the_same_message(model, version, options, entries):
 
 def test_equal_options_of_different_types_are_not_confused():
     headers = [requests.header("m", 0, 1, {"regions": value}) for value in (True, 1)]
-    assert [pb.ExplainRequest.FromString(one).options.regions for one in headers] == [0.5, 1]
+    assert [pb.ExplainRequest.FromString(header).options.regions for header in headers] == [0.5, 1]
 
 
 def test_a_tensor_is_copied_once():
