@@ -4,8 +4,6 @@ import difflib
 import re
 from collections.abc import Iterable
 
-from grpc import StatusCode
-
 from gradserve import Error, Unavailable
 
 _MAX_QUOTED = 80
@@ -15,7 +13,7 @@ _MAX_CAUSE = 400
 class LoadError(Error):
     """A model, its settings or the server cannot be set up."""
 
-    code = StatusCode.FAILED_PRECONDITION
+    code = type(Error.code).FAILED_PRECONDITION
 
 
 class Refusal(Unavailable):
@@ -26,28 +24,51 @@ class Refusal(Unavailable):
         self.reason = reason
 
 
+class Unconvertible(Error):
+    """LiteRT's converter refuses a graph, and would do so again."""
+
+
+class EngineFailure(Exception):
+    """TensorFlow could not run a model."""
+
+
+class UnfitSample(EngineFailure):
+    """An op refused its operands, as one does when a sample is too short."""
+
+
+class OutOfDeviceMemory(EngineFailure):
+    """The device had no room for a run."""
+
+
 def quote(text: str) -> str:
     """A caller's text made fit for a message: escaped, and short enough for gRPC's metadata."""
-    return repr(text if len(text) <= _MAX_QUOTED else text[:_MAX_QUOTED] + "...")
+    if len(text) > _MAX_QUOTED:
+        text = text[:_MAX_QUOTED] + "..."
+    return repr(text)
 
 
 def suggest(wanted: str, known: Iterable[str]) -> str:
     """A sentence listing what is known, or the closest of it if that is too much to list."""
     names = list(known)
-    if len(names) <= 6 or (
-        len(names) <= 12 and not difflib.get_close_matches(wanted[:_MAX_QUOTED], names)
-    ):
-        return f"Choose from {', '.join(map(repr, names))}." if names else "There are none."
-    return f"Closest: {difflib.get_close_matches(wanted[:_MAX_QUOTED], names, n=1, cutoff=0)[0]!r}."
+    wanted = wanted[:_MAX_QUOTED]
+    if not names:
+        return "There are none."
+    if len(names) <= 6 or (len(names) <= 12 and not difflib.get_close_matches(wanted, names)):
+        return f"Choose from {', '.join(map(repr, names))}."
+    (closest,) = difflib.get_close_matches(wanted, names, n=1, cutoff=0)
+    return f"Closest: {closest!r}."
+
+
+def show(shape: tuple[int | None, ...]) -> str:
+    """A shape for a message, with "any" for an open size."""
+    return str(shape).replace("None", "any")
 
 
 def cause(error: BaseException) -> str:
     """Another library's exception as one line."""
-    text = str(
-        getattr(
-            error, "message", error.args[0] if isinstance(error, KeyError) and error.args else error
-        )
-    )
+    text = str(getattr(error, "message", error))
+    if isinstance(error, KeyError) and error.args:  # Its own text is in quotes.
+        text = str(error.args[0])
     # TensorFlow puts a stack trace first; Keras colours the cause and lists arguments after it.
     text = re.sub(
         r"(?s)^.*Detected at node.*?\n\n(?=\S)(?!Detected)|\x1b\[\d+m|Arguments received by.*",

@@ -14,13 +14,10 @@ from gradserve import ModelInfo, Options, Result
 from gradserve.options import OptionKeywords, refuse_labels_as_target
 from gradserve.results import with_sample
 from gradserve.samples import Batch, Entry, Sample, batch_entries, sample_entries, with_samples
-from gradserve_server.compiler import devices
-from gradserve_server.compiler.compile import open_model
-from gradserve_server.compiler.lowering import conversion
 from gradserve_server.compiler.weight_watch import WeightWatch
-from gradserve_server.request.model import Model
 from gradserve_server.request.options import Plan
-from gradserve_server.request.requests import Job
+from gradserve_server.request.requests import Request
+from gradserve_server.serving.in_process import InProcessModel
 from gradserve_server.settings import Limits, ModelSettings, validate
 
 log = logging.getLogger(__name__)
@@ -29,8 +26,9 @@ log = logging.getLogger(__name__)
 class Explainer:
     """Explains a Keras model in memory, or any source that `gradserve serve` takes.
 
-    The keywords are a model's keys in the settings file, such as `labels`, `layer` and `engine`. If the weights of a
-    model in memory change, the next call loads it again and answers from the new ones. Threads may share an explainer.
+    The keywords are a model's keys in the settings file, such as `labels`, `layer` and `engine`.
+    If the weights of a model in memory change, the next call loads it again and answers from the
+    new ones. Threads may share an explainer.
     """
 
     def __init__(self, model_or_source: Any, *, name: str = "model", **settings: Any) -> None:
@@ -46,7 +44,8 @@ class Explainer:
 
     def explain(self, sample: Sample, **options: Unpack[OptionKeywords]) -> Result:
         """As `gradserve.Client.explain`."""
-        return with_sample(self._explain(sample_entries(sample), 1, Options(**options))[0], sample)
+        (result,) = self._explain(sample_entries(sample), 1, Options(**options))
+        return with_sample(result, sample)
 
     def explain_batch(self, batch: Batch, **options: Unpack[OptionKeywords]) -> list[Result]:
         """As `gradserve.Client.explain_batch`."""
@@ -56,14 +55,9 @@ class Explainer:
 
     def _explain(self, entries: list[Entry], count: int, options: Options) -> list[Result]:
         model = self._current_model()
-        with devices.exact_float32(model.device):
-            job = Job(Plan(model, options), entries, count)
-            answers = [
-                answer for route in job.plan.routes for answer in model.compute(route, job.works)
-            ]
-            return job.results(answers, uuid.uuid4().hex)
+        return model.answer(Request(Plan(model, options), entries, count), uuid.uuid4().hex)
 
-    def _current_model(self) -> Model:
+    def _current_model(self) -> InProcessModel:
         """Returns the loaded model, after loading it again if its weights have changed."""
         with self._lock:
             if self._watch and self._watch.has_changed():
@@ -74,17 +68,16 @@ class Explainer:
     def _load(self) -> None:
         # The record comes first, so that a change made during the load is noticed by the next call.
         watch = None if isinstance(self._source, str | os.PathLike) else WeightWatch(self._source)
-        try:
-            with _import_path_restored():
-                self._model = open_model(self._name, self._source, self._settings, Limits())
-        finally:
-            conversion.stop(wait=True)
+        with _import_path_restored():
+            model = InProcessModel(self._name, self._source, self._settings, Limits())
+            model.build_engines()
+        self._model = model
         self._watch = watch
 
 
 @contextlib.contextmanager
 def _import_path_restored() -> Iterator[None]:
-    """Takes the working folder off `sys.path` again, if a load put it there to import a `module:name`."""
+    """Takes the working folder off `sys.path` again, if a load put it there to import a module."""
     folder = str(Path.cwd().resolve())
     was_listed = folder in sys.path
     try:

@@ -1,4 +1,4 @@
-"""Every Prometheus metric. Label values come from the server's own names, never from a request."""
+"""Every Prometheus metric. Label values are the server's own names, and never a caller's."""
 
 import functools
 import time
@@ -85,10 +85,14 @@ def start_series(model: str, queue_depth: Callable[[], float]) -> None:
         metric.labels(model)
     for result in ("ok", "failed"):
         MODEL_LOADS.labels(model, result)
-    for reason in ("overloaded", "too_large", "loading", "draining"):
+    for reason in ("overloaded", "too_large", "loading", "draining", "worker"):
         REFUSALS.labels(model, reason)
     for code in ("OK", "INTERNAL"):
         REQUESTS.labels(model, "Explain", code)
+
+
+def count_compilation(model: str, engine: str) -> None:
+    COMPILATIONS.labels(model, engine).inc()
 
 
 def count_call(model: str, rpc: str, code: str, started: float) -> None:
@@ -97,19 +101,23 @@ def count_call(model: str, rpc: str, code: str, started: float) -> None:
     duration.observe(time.perf_counter() - started)
 
 
+def count_refusal(rpc: str, code: str, reason: str) -> None:
+    """Counts a call that is turned away before it is read."""
+    count_call(UNKNOWN_MODEL, rpc, code, time.perf_counter())
+    REFUSALS.labels(UNKNOWN_MODEL, reason).inc()
+
+
 class ModelSeries:
-    """The series that every request updates, looked up once, since a look-up costs more than an update."""
+    """The series that every request updates. Looking one up costs more than updating it."""
 
     def __init__(self, model: str) -> None:
-        self.in_flight, self.maps, self.blank_maps = (
-            IN_FLIGHT.labels(model),
-            MAPS.labels(model),
-            BLANK_MAPS.labels(model),
-        )
-        self.stages = [
-            STAGE_DURATION.labels(model, stage)
-            for stage in ("decode", "queue", "compute", "encode")
-        ]
+        self.in_flight = IN_FLIGHT.labels(model)
+        self.maps = MAPS.labels(model)
+        self.blank_maps = BLANK_MAPS.labels(model)
+        self.decode = STAGE_DURATION.labels(model, "decode")
+        self.queue = STAGE_DURATION.labels(model, "queue")
+        self.compute = STAGE_DURATION.labels(model, "compute")
+        self.encode = STAGE_DURATION.labels(model, "encode")
 
 
 @functools.cache

@@ -16,6 +16,7 @@ from gradserve_server.text_files import read_text
 MODEL_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,127}")
 _TYPE_NAME = re.compile(r"\[|^(str|int|float)$")
 PerChannel = pydantic.FiniteFloat | Annotated[tuple[pydantic.FiniteFloat, ...], Field(min_length=1)]
+TaskName = Literal["classification", "multilabel", "binary", "regression", "segmentation"]
 
 _IMAGENET_MODES: dict[str, dict[str, Any]] = {
     "caffe": {"channel_order": "bgr", "mean": (103.939, 116.779, 123.68)},
@@ -25,6 +26,8 @@ _IMAGENET_MODES: dict[str, dict[str, Any]] = {
 
 
 class _Table(pydantic.BaseModel, frozen=True):
+    """A TOML table, whose keys must all be known."""
+
     @pydantic.model_validator(mode="before")
     @classmethod
     def _refuse_unknown_keys(cls, table: Any) -> Any:
@@ -50,11 +53,14 @@ class Preprocessing(_Table, frozen=True):
     mean: PerChannel = 0.0
     std: PerChannel = 1.0
     white_level: Annotated[StrictInt, Field(ge=1, le=65535)] | Literal["raw"] | None = None
-    """The value in a 16-bit image file that becomes 255, before the steps above. "raw" keeps the file's values."""
+    """The value in a 16-bit image file that becomes 255, before the steps above.
+
+    "raw" keeps the file's values.
+    """
 
     @property
     def identity(self) -> dict[str, Any]:
-        """What goes into a model's fingerprint. A key newer than the first release counts only where it is set."""
+        """What goes into a model's fingerprint. `white_level` counts only where it is set."""
         return self.model_dump(exclude={"white_level"} if self.white_level is None else None)
 
     @pydantic.field_validator("white_level", mode="wrap")
@@ -72,7 +78,8 @@ class Preprocessing(_Table, frozen=True):
     def _expand_mode(cls, table: Any) -> Any:
         if not isinstance(table, Mapping) or str(table.get("mode")) not in _IMAGENET_MODES:
             return table
-        if clash := sorted({"channel_order", "scale", "mean", "std"} & table.keys()):
+        clash = sorted({"channel_order", "scale", "mean", "std"} & table.keys())
+        if clash:
             raise ValueError(
                 f"mode {table['mode']!r} already decides {clash[0]!r}. Remove one of them."
             )
@@ -86,6 +93,43 @@ class Preprocessing(_Table, frozen=True):
         return value
 
 
+class ResizeThenCrop(Preprocessing, frozen=True):
+    """The preprocessing of timm and transformers: resize with Pillow, then keep the centre.
+
+    `Preprocessing` crops first, to whole pixels of the original, which shifts and scales the
+    result a little.
+    """
+
+    resized: tuple[int, int]
+    """The height and width before the crop."""
+    crop_mode: Literal["center", "squash", "border"]
+    """As in timm: the image covers `resized`, is stretched to it, or is padded to it."""
+    rounds_margin: bool
+    """Half of an odd margin is rounded to even by timm, and down by transformers."""
+
+    def as_crop_then_resize(self) -> Preprocessing:
+        """Returns the closest preprocessing that a settings file could state."""
+        return Preprocessing(**self.model_dump(include=set(Preprocessing.model_fields)))
+
+    def crop_window(self, rows: int, columns: int) -> tuple[int, int, int, int]:
+        """Returns the left, top, right and bottom of the crop within a resized image."""
+        assert self.size
+        to_whole = round if self.rounds_margin else int
+        top = to_whole((rows - self.size[0]) / 2)
+        left = to_whole((columns - self.size[1]) / 2)
+        return left, top, left + self.size[1], top + self.size[0]
+
+    def resized_shape(self, height: int, width: int) -> tuple[int, int]:
+        rows, columns = self.resized
+        if self.crop_mode == "squash":
+            return rows, columns
+        if rows == columns:  # Both libraries round the longer side down.
+            shorter = min(height, width)
+            return rows * height // shorter, columns * width // shorter
+        shrink = min(height / rows, width / columns)
+        return round(height / shrink), round(width / shrink)
+
+
 class InputSettings(_Table, frozen=True):
     """For a subclassed model, which does not record what it takes. -1 is an axis of any size."""
 
@@ -94,11 +138,11 @@ class InputSettings(_Table, frozen=True):
 
 
 class OutputSettings(_Table, frozen=True):
+    """How to read one of a model's outputs."""
+
     labels: tuple[str, ...] | str | Path | None = None
     layer: str | None = None
-    task: Literal["classification", "multilabel", "binary", "regression", "segmentation"] | None = (
-        None
-    )
+    task: TaskName | None = None
     threshold: Annotated[float, Field(gt=0, lt=1)] = 0.5
     default_target: StrictInt | str | None = None
 
@@ -111,9 +155,12 @@ class ModelSettings(OutputSettings, frozen=True):
     outputs: dict[str, OutputSettings] = {}
     inputs: dict[str, InputSettings] = {}
     layers: tuple[str, ...] = ()
+    methods: tuple[str, ...] = ()
     shapes: tuple[tuple[PositiveInt, ...] | dict[str, tuple[PositiveInt, ...]], ...] = ()
     preprocessing: tuple[Preprocessing, ...] = ()
-    engine: Literal["litert", "xla", "graph"] | None = None
+    engine: str | None = None
+    batch_sizes: tuple[Annotated[int, Field(ge=1, le=1024)], ...] = ()
+    threads: Annotated[int, Field(ge=1, le=1024)] | None = None
     device: str | None = None
     deterministic: bool = False
     custom_objects: dict[str, Any] = {}
@@ -123,11 +170,15 @@ class ModelSettings(OutputSettings, frozen=True):
     @pydantic.field_validator("preprocessing", mode="before")
     @classmethod
     def _as_tables(cls, value: Any) -> Any:
-        tables = value if isinstance(value, list | tuple) else [] if value is None else [value]
+        if value is None:
+            return []
+        tables = value if isinstance(value, list | tuple) else [value]
         return [{"mode": table} if isinstance(table, str) else table for table in tables]
 
 
 class Limits(_Table, frozen=True):
+    """What one request, and all of them together, may ask of the server."""
+
     message_bytes: Annotated[int, Field(gt=0, lt=2**31)] = 256 * 2**20
     reply_bytes: Annotated[int, Field(gt=0, lt=2**31)] = 512 * 2**20
     batch: PositiveInt = 1024
@@ -139,13 +190,14 @@ class Limits(_Table, frozen=True):
     streams: PositiveInt = 1024
     queue_requests: PositiveInt = 1024
     queue_bytes: PositiveInt = 2**30
-    drain_seconds: PositiveInt = (
-        22  # With three to flush replies, this is under Kubernetes' default of 30.
-    )
+    # With three seconds to flush replies, this is under Kubernetes' default of 30.
+    drain_seconds: PositiveInt = 22
     connection_age_seconds: Annotated[int, Field(gt=0, lt=2**21)] = 300
 
 
 class Settings(_Table, frozen=True):
+    """A whole settings file."""
+
     models: dict[str, ModelSettings] = {}
     limits: Limits = Limits()
 

@@ -1,1 +1,1 @@
-"""The maths. It knows tensors, and nothing of models or servers."""
+"""The maths. It knows arrays, and nothing of models or servers."""

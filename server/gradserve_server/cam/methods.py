@@ -1,110 +1,135 @@
 """Methods: each turns activations `A` and their gradients `g` into a signed map.
 
 (batch, position, channel) in, (batch, position) out.
+
+Grad-CAM and the ReLU after it are also traced into each engine's head. So they take their
+functions from `xp`, which is NumPy or a stand-in made of TensorFlow's ops.
 """
 
-import math
 from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
 
-import tensorflow as tf
+import numpy as np
+
+from gradserve.results import Array
 
 _VANISHING = 1e-6
 
 
-def gradcam(activations: tf.Tensor, gradients: tf.Tensor) -> tf.Tensor:
+def gradcam(activations: Array, gradients: Array, xp: Any = np) -> Array:
     """Weight each channel by its mean gradient (Selvaraju et al. 2017, eq. 1)."""
-    return _weighted(activations, tf.reduce_mean(gradients, axis=1))
+    return _weighted(activations, xp.mean(gradients, axis=1), xp)
 
 
-def gradcam_plus_plus(activations: tf.Tensor, gradients: tf.Tensor) -> tf.Tensor:
-    """Weight each channel by the sum of g / (2 + g·ΣA) over positions with g > 0 (Chattopadhay et al. 2018).
+def gradcam_plus_plus(activations: Array, gradients: Array) -> Array:
+    """Weight each channel by Σ g / (2 + g·ΣA) where g > 0 (Chattopadhay et al. 2018).
 
-    This is the closed form for the exponential of the logit. A term whose denominator vanishes counts as 0.
+    This is the closed form for the exponential of the logit. A term whose denominator vanishes
+    counts as 0.
     """
-    positive = tf.nn.relu(gradients)
-    denominator = 2 + positive * tf.reduce_sum(activations, axis=1, keepdims=True)
-    terms = tf.where(tf.abs(denominator) > _VANISHING, positive / denominator, 0.0)
-    return _weighted(activations, tf.reduce_sum(terms, axis=1))
+    positive = np.maximum(gradients, 0)
+    denominator = 2 + positive * _total(activations)[:, None]
+    terms = np.where(np.abs(denominator) > _VANISHING, positive / denominator, 0)
+    return _weighted(activations, _total(terms))
 
 
-def xgradcam(activations: tf.Tensor, gradients: tf.Tensor) -> tf.Tensor:
+def xgradcam(activations: Array, gradients: Array) -> Array:
     """Weight each channel by Σ(A·g) / ΣA, or by 0 where ΣA is 0 (Fu et al. 2020)."""
-    products = tf.reduce_sum(activations * gradients, axis=1)
-    return _weighted(
-        activations, tf.math.divide_no_nan(products, tf.reduce_sum(activations, axis=1))
-    )
+    totals = _total(activations)
+    weights = np.where(totals == 0, 0, _total(activations * gradients) / totals)
+    return _weighted(activations, weights)
 
 
-def hirescam(activations: tf.Tensor, gradients: tf.Tensor) -> tf.Tensor:
+def hirescam(activations: Array, gradients: Array) -> Array:
     """Sum A·g over channels (Draelos and Carin 2020)."""
-    return tf.reduce_sum(activations * gradients, axis=2)
+    return np.sum(activations * gradients, axis=2)
 
 
-def layercam(activations: tf.Tensor, gradients: tf.Tensor) -> tf.Tensor:
+def layercam(activations: Array, gradients: Array) -> Array:
     """Sum A·relu(g) over channels (Jiang et al. 2021)."""
-    return hirescam(activations, tf.nn.relu(gradients))
+    return hirescam(activations, np.maximum(gradients, 0))
 
 
-def ablationcam(activations: tf.Tensor, scores: tf.Tensor) -> tf.Tensor:
+def ablationcam(activations: Array, scores: Array) -> Array:
     """Weight each channel by (y - y without it) / |y| (Desai and Ramaswamy 2020).
 
-    In place of gradients it takes (batch, 1, 1 + channel): y, and then y with each channel zeroed.
+    In place of gradients it takes (batch, 1 + channel): y, and then y with each channel zeroed.
     """
-    whole = scores[:, 0, :1]
-    return _weighted(
-        activations, (whole - scores[:, 0, 1:]) / tf.where(whole == 0, 1.0, tf.abs(whole))
-    )
+    whole = scores[:, :1]
+    drops = whole - scores[:, 1:]
+    return _weighted(activations, drops / np.where(whole == 0, 1, np.abs(whole)))
 
 
-def eigencam(activations: tf.Tensor, gradients: tf.Tensor) -> tf.Tensor:
-    """Project A, centred, on its first principal component (Muhammad and Yeasin 2020). It ignores the class.
+def eigencam(activations: Array, gradients: Array) -> Array:
+    """Project A, centred, on its first principal component (Muhammad and Yeasin 2020).
 
-    The sign is the one that puts the heat where the activations are stronger, by their squared length.
+    The sign is the one that puts the heat where the activations are stronger.
     """
-    finite = tf.reduce_all(tf.math.is_finite(activations), axis=[1, 2])[:, None]
-    # In 64 bits, since the Gram matrix squares the rounding error.
-    exact = tf.cast(tf.where(finite[:, None], activations, 0.0), tf.float64)
-    centred = exact - tf.reduce_mean(exact, axis=1, keepdims=True)
+    return np.stack([_principal_projection(sample) for sample in activations])
 
-    def by_position() -> tf.Tensor:
-        values, vectors = tf.linalg.eigh(tf.matmul(centred, centred, transpose_b=True))
-        return vectors[..., -1] * tf.sqrt(tf.nn.relu(values[:, -1:]))
 
-    def by_channel() -> tf.Tensor:
-        return _weighted(
-            centred, tf.linalg.eigh(tf.matmul(centred, centred, transpose_a=True))[1][..., -1]
-        )
+@dataclass(frozen=True)
+class Method:
+    """A way to make a map, and what it needs."""
 
-    projection = tf.cond(tf.shape(centred)[1] < tf.shape(centred)[2], by_position, by_channel)
-    agreement = tf.reduce_sum(
-        projection * tf.reduce_sum(exact * exact, axis=2), axis=1, keepdims=True
+    name: str
+    formula: Callable[[Array, Array], Array]
+    in_head: bool = False
+    """Whether an engine's head computes it, so that nothing else has to leave the engine."""
+    ablates: bool = False
+    """Whether it runs the head once for each channel, which is slow and needs TensorFlow."""
+    depends_on_class: bool = True
+
+
+DEFAULT_METHOD = Method("gradcam", gradcam, in_head=True)
+METHODS = {
+    method.name: method
+    for method in (
+        DEFAULT_METHOD,
+        Method("gradcam++", gradcam_plus_plus),
+        Method("xgradcam", xgradcam),
+        Method("hirescam", hirescam),
+        Method("layercam", layercam),
+        Method("ablationcam", ablationcam, ablates=True),
+        Method("eigencam", eigencam, depends_on_class=False),
     )
-    return tf.where(
-        finite, tf.cast(tf.where(agreement < 0, -projection, projection), tf.float32), math.inf
-    )
-
-
-DEFAULT_METHOD, ABLATION, CLASS_BLIND = "gradcam", "ablationcam", "eigencam"
-METHODS: dict[str, Callable[[tf.Tensor, tf.Tensor], tf.Tensor]] = {
-    DEFAULT_METHOD: gradcam,
-    "gradcam++": gradcam_plus_plus,
-    "xgradcam": xgradcam,
-    "hirescam": hirescam,
-    "layercam": layercam,
-    ABLATION: ablationcam,
-    CLASS_BLIND: eigencam,
 }
 
 
-def rectify(signed: tf.Tensor, normalize: tf.Tensor) -> tf.Tensor:
+def rectify(signed: Array, normalize: Array, xp: Any = np) -> Array:
     """Keeps the positive part and, in the rows where `normalize` is 1, divides it by its maximum.
 
     There is no epsilon, so a map of tiny values still peaks at 1, and a blank one stays zero.
     """
-    positive = tf.nn.relu(signed)
-    peak = tf.reduce_max(positive, axis=1, keepdims=True)
-    return positive / tf.where(peak * normalize > 0, peak, 1.0)
+    positive = xp.maximum(signed, 0.0)
+    peak = xp.max(positive, axis=1, keepdims=True)
+    return positive / xp.where(peak * normalize > 0, peak, 1.0)
 
 
-def _weighted(activations: tf.Tensor, weights: tf.Tensor) -> tf.Tensor:
-    return tf.reduce_sum(weights[:, None] * activations, axis=2)
+def _weighted(activations: Array, weights: Array, xp: Any = np) -> Array:
+    return xp.sum(weights[:, None] * activations, axis=2)
+
+
+def _total(values: Array) -> Array:
+    """Sums over positions. It adds in 64 bits, since a long series has millions of them."""
+    return values.sum(axis=1, dtype=np.float64).astype(np.float32)
+
+
+def _principal_projection(activations: Array) -> Array:
+    """(position, channel) in, (position,) out."""
+    if not np.isfinite(activations).all():
+        return np.full(len(activations), np.inf, np.float32)
+    exact = activations.astype(np.float64)  # The Gram matrix squares the rounding error.
+    centred = exact - exact.mean(axis=0)
+    positions, channels = centred.shape
+    if positions < channels:
+        values, vectors = np.linalg.eigh(centred @ centred.T)
+        projection = vectors[:, -1] * np.sqrt(max(values[-1], 0))
+    else:
+        _, vectors = np.linalg.eigh(centred.T @ centred)
+        projection = centred @ vectors[:, -1]
+    strength = np.sum(exact * exact, axis=1)
+    if projection @ strength < 0:
+        projection = -projection
+    return projection.astype(np.float32)

@@ -2,110 +2,35 @@
 
 import argparse
 import json
-import logging
 from collections.abc import Sequence
 
 from gradserve import ModelInfo
 from gradserve_server.cli.sources import find_model
 from gradserve_server.compiler import devices, tuning
-from gradserve_server.compiler.compile import open_model
-from gradserve_server.compiler.lowering import conversion
-from gradserve_server.request.inputs import show
-from gradserve_server.request.model import Model
+from gradserve_server.description import Route
+from gradserve_server.engines.registry import ENGINES
+from gradserve_server.errors import show
+from gradserve_server.serving.in_process import InProcessModel
 
 
 def run(arguments: argparse.Namespace) -> None:
     model = open_source(arguments)
-    _print_model(model.info)
+    info = model.info
+    _print_inputs(info)
+    _print_outputs(info)
+    _print_layers(info)
     if not arguments.config:
         print(f"\n{_starter_settings(model, arguments.source)}")
     if arguments.engines:
         _print_engines(model)
 
 
-def open_source(arguments: argparse.Namespace) -> Model:
-    """Opens a source, or the model of that name or source in the settings file, without building its engines."""
-    logging.getLogger("tensorflow").setLevel(logging.ERROR)
+def open_source(arguments: argparse.Namespace) -> InProcessModel:
+    """Opens a source, or the model that it names in the settings file. Builds no engines."""
     devices.configure_process()
     name, settings, folder = find_model(arguments)
     own = settings.models[name]
-    return open_model(name, own.source, own, settings.limits, folder, warm=False)
-
-
-def _print_model(info: ModelInfo) -> None:
-    print_table(
-        "Inputs",
-        [
-            (one.name, show(one.shape), one.dtype, "takes encoded images" * one.accepts_images)
-            for one in info.inputs
-        ],
-    )
-    print_table(
-        "\nOutputs",
-        [
-            (
-                one.name,
-                show(one.shape),
-                one.task or "cannot be explained",
-                f"{one.classes} targets" * bool(one.task),
-            )
-            for one in info.outputs
-        ],
-    )
-    defaults = {one.default_layer for one in info.outputs}
-    print_table(
-        "\nLayers (positions, channels)",
-        [(one.name, show(one.shape), "<- default" * (one.name in defaults)) for one in info.layers],
-    )
-
-
-def _starter_settings(model: Model, source: str) -> str:
-    output = model.default_output
-    lines = [
-        "# Starter settings, for --config",
-        f"[models.{model.name}]",
-        f"source = {toml(source)}",
-    ]
-    if len(model.outputs) > 1:
-        lines.append(f"output = {toml(output.name)}")
-    lines += [f"layer = {toml(output.default_layer.name)}", f"task = {toml(output.scoring.task)}"]
-    if model.settings.trust_code:
-        lines.append("trust_code = true")
-    if not output.labels:
-        lines.append(f'# labels = "labels.txt"  # {output.scoring.classes} lines, or a list')
-    if any(one.is_picture and not one.accepts_images for one in model.inputs):
-        lines.append(
-            '# preprocessing = { mode = "tf", antialias = false }  # as in training; needed for encoded images'
-        )
-    if not model.compiled_shapes:
-        lines.append(
-            f"# shapes = [{list(model.analysis.sample_shapes[0])}]  # the sizes to make fast"
-        )
-    return "\n".join(lines)
-
-
-def _print_engines(model: Model) -> None:
-    runner = model.runners[model.default_output, model.default_output.default_layer]
-    trials = tuning.run_trials(
-        runner.program, runner.plain, model.analysis.probe(1), tuning.engines_for(model.device)
-    )
-    rows = [
-        (trial.engine, f"dropped: {trial.failure}", "")
-        if trial.failure
-        else (
-            trial.engine,
-            f"{trial.seconds * 1000:.2f} ms",
-            f"differs from the plain graph by {trial.difference:.1e}",
-        )
-        for trial in trials
-    ]
-    print_table(f"\nEngines on {model.device}", rows)
-    del trials
-    model.warm()
-    conversion.stop()
-    print(
-        f"Serving would use {model.info.engine}, with the batch sizes {list(model.info.batch_sizes)}."
-    )
+    return InProcessModel(name, own.source, own, settings.limits, folder)
 
 
 def print_table(title: str, rows: Sequence[Sequence[str]]) -> None:
@@ -118,3 +43,74 @@ def print_table(title: str, rows: Sequence[Sequence[str]]) -> None:
 
 def toml(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)  # A JSON string is a TOML string.
+
+
+def _print_inputs(info: ModelInfo) -> None:
+    rows = []
+    for given in info.inputs:
+        remark = "takes encoded images" if given.accepts_images else ""
+        rows.append((given.name, show(given.shape), given.dtype, remark))
+    print_table("Inputs", rows)
+
+
+def _print_outputs(info: ModelInfo) -> None:
+    rows = []
+    for output in info.outputs:
+        if output.task:
+            rows.append((output.name, show(output.shape), output.task, f"{output.classes} targets"))
+        else:
+            rows.append((output.name, show(output.shape), "cannot be explained", ""))
+    print_table("\nOutputs", rows)
+
+
+def _print_layers(info: ModelInfo) -> None:
+    defaults = {output.default_layer for output in info.outputs}
+    rows = []
+    for layer in info.layers:
+        remark = "<- default" if layer.name in defaults else ""
+        rows.append((layer.name, show(layer.shape), remark))
+    print_table("\nLayers (positions, channels)", rows)
+
+
+def _starter_settings(model: InProcessModel, source: str) -> str:
+    description = model.description
+    output = description.default_output
+    lines = ["# Starter settings, for --config", f"[models.{model.name}]"]
+    lines.append(f"source = {toml(source)}")
+    if len(description.outputs) > 1:
+        lines.append(f"output = {toml(output.name)}")
+    lines.append(f"layer = {toml(output.default_layer)}")
+    lines.append(f"task = {toml(output.scoring.task.name)}")
+    if model.settings.trust_code:
+        lines.append("trust_code = true")
+    if not output.labels:
+        lines.append(f'# labels = "labels.txt"  # {output.scoring.classes} lines, or a list')
+    if any(given.is_picture and not given.accepts_images for given in model.inputs):
+        lines.append(
+            '# preprocessing = { mode = "tf", antialias = false }'
+            "  # as in training; needed for encoded images"
+        )
+    if not description.compiled_shapes:
+        lines.append(f"# shapes = [{list(model.inputs[0].trial_shape)}]  # the sizes to make fast")
+    return "\n".join(lines)
+
+
+def _print_engines(model: InProcessModel) -> None:
+    device = model.description.device
+    output = model.description.default_output
+    plain = model.traced.route(Route(output.name, output.default_layer))
+    shapes = tuple(given.trial_shape for given in model.inputs)
+    names = tuning.engines_for(device)
+    tuner = tuning.Tuner(plain, shapes, tuning.Wishes(names, threads=model.settings.threads))
+    rows = []
+    for name in names:
+        trial = tuner.try_engine(ENGINES[name])
+        if trial.failure:
+            rows.append((name, f"dropped: {trial.failure}", ""))
+        else:
+            agreement = f"differs from the plain graph by {trial.difference:.1e}"
+            rows.append((name, f"{trial.seconds * 1000:.2f} ms", agreement))
+    print_table(f"\nEngines on {device}", rows)
+    model.build_engines()
+    info = model.info
+    print(f"Serving would use {info.engine}, with the batch sizes {list(info.batch_sizes)}.")

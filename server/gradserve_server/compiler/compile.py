@@ -1,130 +1,142 @@
-"""From a source and its settings to a model that is ready to serve."""
+"""From a source and its settings to a description, a traced graph and engines."""
 
-import contextlib
 import os
-from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
 
-from gradserve import Error
-from gradserve_server import memory
-from gradserve_server.compiler import devices
+from gradserve_server.compiler import devices, tuning
+from gradserve_server.compiler.analysis.analyse import analyse
+from gradserve_server.compiler.describe import describe, shapes_to_compile
 from gradserve_server.compiler.formats import detectors, presets, sources
 from gradserve_server.compiler.formats.stored_code import refuse_host_ops
-from gradserve_server.compiler.graph.graph import Graph
-from gradserve_server.compiler.graph.tracing import Traced, trace
-from gradserve_server.engines import cache
+from gradserve_server.compiler.graph.tracing import trace
+from gradserve_server.description import Description, Route
 from gradserve_server.engines.base import difference, sample_questions
-from gradserve_server.errors import LoadError
-from gradserve_server.request.model import Model
-from gradserve_server.request.preprocess import ResizeThenCrop
-from gradserve_server.request.runner import Runner
-from gradserve_server.settings import Limits, ModelSettings
+from gradserve_server.engines.reference import PlainGraph
+from gradserve_server.engines.registry import ENGINES, PLAIN_GRAPH
+from gradserve_server.errors import EngineFailure, LoadError, cause
+from gradserve_server.settings import ModelSettings, ResizeThenCrop
 
 _TRACE_TOLERANCE = 0.03  # The model itself may compute in 16 bits.
-_WORTH_PAGING_VALUES = 2**14
+_SCALING_KEYS = {"scale", "mean", "std"}
+_RESIZING_KEYS = {"size", "crop", "interpolation", "antialias"}
 
 
-def open_model(
-    name: str,
-    source: Any,
-    settings: ModelSettings,
-    limits: Limits,
-    folder: Path = Path(),
-    *,
-    warm: bool = True,
-) -> Model:
-    """`source` is a model in memory, or says where to find one. Relative paths start from `folder`."""
-    stored = isinstance(source, str | os.PathLike)
-    try:
+class Compilation:
+    """One load of one model. Construction reads and describes it, and `build_engines` ends it.
+
+    `source` is a model in memory, or says where to find one. Relative paths start from `folder`.
+    """
+
+    def __init__(self, name: str, source: Any, settings: ModelSettings, folder: Path) -> None:
+        is_stored = isinstance(source, str | os.PathLike)
         device = devices.choose_device(settings.device)
+        if is_stored:
+            # The model stays on the host. Only the graph's copy of its weights goes to the device.
+            with tf.device("CPU:0"):
+                loaded = sources.load(os.fspath(source), settings, folder)
+        else:
+            loaded = sources.Loaded(source, preprocessing=presets.carried_preprocessing(source))
+        detectors.refuse_without_task(detectors.classes_in(loaded.model), settings)
+        self._settings = _with_carried(settings, loaded)
+
         with devices.exact_float32(device):
-            # The model itself stays on the host. Only the graph's copy of its weights goes to the device.
-            with tf.device("CPU:0" if stored else None):
-                if stored:
-                    loaded = sources.load(os.fspath(source), settings, folder)
-                else:
-                    loaded = sources.Loaded(
-                        source, preprocessing=presets.carried_preprocessing(source)
-                    )
-            detectors.refuse_without_task(detectors.classes_in(loaded.model), settings)
             traced = trace(loaded.model, settings.inputs, device)
-            if stored and not settings.trust_code:
+            if is_stored and not settings.trust_code:
                 refuse_host_ops(traced.graph.nodes.values())
-            model = Model(name, traced, _with_carried(settings, loaded), limits, folder, device)
-            if warm:
-                model.warm()
-                _check_trace(model, traced)
-                if stored:
-                    _page_out(traced.graph, model.runners.values())
+            shapes = shapes_to_compile(traced, self._settings)
+            if not shapes and settings.engine not in (None, PLAIN_GRAPH.name):
+                raise LoadError(
+                    f"It takes inputs of any size, so the engine {settings.engine!r} needs "
+                    "`shapes` to compile for."
+                )
+            analysis = analyse(traced, shapes[0] if shapes else None)
+            self.description, self.traced_model = describe(
+                name, analysis, self._settings, folder, device
+            )
+            self._routes: dict[Route, PlainGraph] = {}
+            self._cut_listed_routes()
+            self._check_trace()
         traced.eager.clear()
-        del loaded
-    except Error as error:
-        origin = f" from {os.fspath(source)!r}" if stored else ""
-        raise LoadError(f"Cannot load model {name!r}{origin}. {error}") from error.__cause__
-    memory.release_freed()
-    return model
 
+    def build_engines(self, *, worker_only: bool = False) -> Description:
+        """Builds each route that the description lists, for each shape that it lists."""
+        description = self.description
+        wishes = self._wishes(worker_only)
+        self._cut_listed_routes()
+        try:
+            with devices.exact_float32(description.device):
+                for route, builds in description.builds.items():
+                    if not description.compiled_shapes:
+                        self._routes[route].warm(trunk=True, ablation=False)
+                    for shapes in description.compiled_shapes:
+                        tuner = tuning.Tuner(self._routes[route], shapes, wishes)
+                        builds[shapes] = tuner.build()
+                        description.is_final &= tuner.is_final
+        except (EngineFailure, tf.errors.OpError) as error:
+            raise _does_not_run(error) from error
+        return description
 
-def _page_out(graph: Graph, runners: Collection[Runner]) -> None:
-    """LiteRT has its own copy of the weights, so the graph's is needed only for a layer that was not listed."""
-    if {choice.engine for runner in runners for choice in runner.choices.values()} != {"litert"}:
-        return
-    in_use = {id(weight) for runner in runners for weight in runner.plain.resident}
-    large = {
-        name: weight
-        for name, weight in graph.weights.items()
-        if id(weight) not in in_use
-        and not isinstance(weight, tf.Variable)
-        and weight.dtype == tf.float32
-        if weight.shape.num_elements() >= _WORTH_PAGING_VALUES
-    }
-    if large:
-        with contextlib.suppress(OSError):  # Without a cache to write to, they stay in memory.
-            graph.replace_weights(memory.paged_out(large, cache.folder()))
+    def _cut_listed_routes(self) -> None:
+        """Keeps each cut, so that what is traced for it is traced once."""
+        self._routes = {route: self.traced_model.route(route) for route in self.description.builds}
 
-
-def _check_trace(model: Model, traced: Traced) -> None:
-    """Python code can act otherwise when it does not know a size, and no engine's race would show that."""
-    if not (model.analysis.layers.open_sources and traced.eager):
-        return
-    probe = model.analysis.probe(1)
-    try:
-        expected = traced.eager[0](*map(tf.constant, probe))
-    except tf.errors.OpError:  # Channels first, say, which eager TensorFlow cannot run on a CPU.
-        return
-    answers = next(iter(model.runners.values())).plain.executable.answer(probe, sample_questions(1))
-    floats = [
-        (ours, theirs)
-        for ours, theirs in zip(answers[3:], expected, strict=True)
-        if theirs.dtype.is_floating
-    ]
-    if difference(*zip(*floats, strict=True)) > _TRACE_TOLERANCE:
-        raise LoadError(
-            "Under tf.function with open sizes, it gives other outputs than when it is called. "
-            "Fix the sizes with `inputs`."
+    def _wishes(self, worker_only: bool) -> tuning.Wishes:
+        settings = self._settings
+        engines = tuning.engines_for(self.description.device)
+        if worker_only:
+            engines = tuple(name for name in engines if ENGINES[name].in_worker)
+        if settings.engine:
+            engines = (settings.engine,)
+        takes_batches = self.traced_model.analysis.seen.batch > 1
+        return tuning.Wishes(
+            engines=engines,
+            batching=takes_batches and not settings.deterministic,
+            batch_sizes=settings.batch_sizes,
+            threads=settings.threads,
         )
+
+    def _check_trace(self) -> None:
+        """Compares the graph with the model, whose code may act otherwise if a size is unknown."""
+        analysis = self.traced_model.analysis
+        if not (analysis.layers.open_sources and analysis.traced.eager):
+            return
+        probe = analysis.probe(1)
+        (call_model,) = analysis.traced.eager
+        try:
+            expected = call_model(*map(tf.constant, probe))
+        except tf.errors.OpError:  # Such as channels first, which eager mode cannot run on a CPU.
+            return
+        default_route = next(iter(self._routes.values()))
+        try:
+            actual = default_route.answer(probe, sample_questions(1)).outputs
+        except EngineFailure as error:
+            raise _does_not_run(error) from error
+        for ours, theirs in zip(actual, expected, strict=True):
+            if theirs.dtype.is_floating and difference([ours], [theirs]) > _TRACE_TOLERANCE:
+                raise LoadError(
+                    "Under tf.function with open sizes, it gives other outputs than when it is "
+                    "called. Fix the sizes with `inputs`."
+                )
+
+
+def _does_not_run(error: Exception) -> LoadError:
+    return LoadError(f"It does not run on a trial input: {cause(error)}")
 
 
 def _with_carried(settings: ModelSettings, loaded: sources.Loaded) -> ModelSettings:
-    """A preset's labels and preprocessing fill in whatever the settings leave unsaid."""
+    """Fills in whatever the settings leave unsaid with a preset's labels and preprocessing."""
     filled: dict[str, Any] = {"labels": settings.labels or loaded.labels}
-    if carried := loaded.preprocessing:
-        own = (
-            settings.preprocessing[0].model_dump(exclude_unset=True)
-            if settings.preprocessing
-            else {}
-        )
-        if own.keys() & {"scale", "mean", "std"}:  # These three only make sense together.
+    carried = loaded.preprocessing
+    if carried:
+        own = {}
+        if settings.preprocessing:
+            own = settings.preprocessing[0].model_dump(exclude_unset=True)
+        if own.keys() & _SCALING_KEYS:  # These three only make sense together.
             own = {"scale": 1.0, "mean": 0.0, "std": 1.0} | own
-        if isinstance(carried, ResizeThenCrop) and own.keys() & {
-            "size",
-            "crop",
-            "interpolation",
-            "antialias",
-        }:
+        if isinstance(carried, ResizeThenCrop) and own.keys() & _RESIZING_KEYS:
             carried = carried.as_crop_then_resize()
         filled["preprocessing"] = (carried.model_copy(update=own),)
     return settings.model_copy(update=filled)

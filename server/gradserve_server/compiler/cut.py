@@ -1,16 +1,19 @@
-"""Cuts the graph at a layer, and joins the head to the maths."""
+"""Cuts the graph at a layer, into a trunk and a head that ends in the map."""
 
 import copy
 import dataclasses
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from gradserve import InvalidArgument
 from gradserve_server.cam.methods import gradcam, rectify
+from gradserve_server.cam.tasks import Question
+from gradserve_server.compiler import scores
 from gradserve_server.compiler.analysis.analyse import Analysis
 from gradserve_server.compiler.analysis.endings import on_logits
 from gradserve_server.compiler.analysis.layers import Layer
@@ -20,23 +23,31 @@ from gradserve_server.compiler.analysis.outputs import Output
 from gradserve_server.compiler.graph.flattening import CUSTOM_GRADIENT
 from gradserve_server.compiler.graph.graph import Graph, producer
 from gradserve_server.compiler.graph.ops import Node, shape_of
-from gradserve_server.compiler.scores import Question, Selection
-from gradserve_server.engines.base import Cut, Program
+from gradserve_server.compiler.lowering import conversion
+from gradserve_server.engines.base import Cut, HeadResults, Views
+from gradserve_server.engines.program import Program
 from gradserve_server.errors import cause
+
+# TensorFlow's ops under NumPy's names, so that a method's formula can be traced.
+_AS_NUMPY = SimpleNamespace(
+    max=tf.reduce_max,
+    maximum=tf.maximum,
+    mean=tf.reduce_mean,
+    sum=tf.reduce_sum,
+    where=tf.where,
+)
 
 
 def cut(model: str, analysis: Analysis, output: Output, layer: Layer, device: str) -> Program:
+    """Raises `InvalidArgument` if the layer cannot be explained."""
     assert layer.grid
     graph = analysis.traced.graph
     halves = _Halves(model, analysis, output, layer)
     batch = 1 if analysis.seen.batch == 1 else None
-    tensors = (graph.inputs, graph.outputs, halves.cut, layer.tensors, [output.tensor])
-    where = (
-        [graph.places(some) for some in tensors],
-        layer.grid,
-        output.class_axis,
-        output.scoring,
-    )
+    ends = (graph.inputs, graph.outputs, halves.cut, layer.tensors, [output.tensor])
+    places = [graph.places(tensors) for tensors in ends]
+    where = (places, layer.grid, output.class_axis, output.scoring)
+    position_axes = [axis for axis in range(len(output.shape)) if axis != output.class_axis]
     return Program(
         model=model,
         key=repr((graph.digest, where)),
@@ -47,48 +58,62 @@ def cut(model: str, analysis: Analysis, output: Output, layer: Layer, device: st
             tf.TensorSpec([batch, *spec.shape[1:]], spec.dtype)
             for spec in analysis.traced.inputs.values()
         ],
-        mask=tf.TensorSpec([None] * (1 + len(mask_shape(output.shape, output)))),
+        mask=tf.TensorSpec([None] * (1 + len(position_axes))),
         channels=layer.grid.channels,
         head_growth=_head_growth(analysis, layer, halves.cut),
         halves=halves,
+        probe=analysis.probe,
+        export=conversion.export,
     )
 
 
-def mask_shape(shape: Sequence[int | None], output: Output) -> tuple[int | None, ...]:
-    return tuple(size for axis, size in enumerate(shape) if axis != output.class_axis)
+class _Prediction(NamedTuple):
+    """What the model makes of a cut."""
+
+    outputs: list[tf.Tensor]
+    """All of the model's."""
+    values: tf.Tensor
+    """The output that is explained: (batch, position, unit)."""
+    logits: tf.Tensor
+    """The same, as it would be without its last activations."""
 
 
 class _Halves:
+    """A model cut at one layer. See `engines.program.Halves`."""
+
     def __init__(self, model: str, analysis: Analysis, output: Output, layer: Layer) -> None:
         assert layer.grid
-        self._graph = graph = analysis.traced.graph
-        self._output, self._layer, self._grid = output, layer, layer.grid
+        graph = analysis.traced.graph
+        self._graph = graph
+        self._output = output
+        self._layer = layer
+        self._grid = layer.grid
         self._lookups = analysis.guarded_lookups
         self._refusal = f"Layer {layer.name!r} of model {model!r} cannot be explained"
+
         downstream = graph.descendants(layer.tensors)
         for name in downstream & graph.ancestors([output.tensor]):
-            if CUSTOM_GRADIENT in (node := graph.nodes[name]).attr and not _is_swish(graph, node):
+            node = graph.nodes[name]
+            if CUSTOM_GRADIENT in node.attr and not _is_swish(graph, node):
                 raise InvalidArgument(
                     f"{self._refusal}: a tf.custom_gradient comes after it. Choose a later layer."
                 )
         self._logits = output.ending.after(graph, layer.tensors)
-        self._masks = find_masks(
-            analysis, layer, _side_inputs(analysis, layer, downstream, [output.tensor])
-        )
+        read_by_score = _side_inputs(analysis, layer, downstream, [output.tensor])
+        self._masks = find_masks(analysis, layer, read_by_score)
         side_inputs = _side_inputs(analysis, layer, downstream, graph.outputs)
-        self.cut = list(
-            dict.fromkeys([*layer.tensors, *side_inputs, *(mask.tensor for mask in self._masks)])
-        )
+        masks = [mask.tensor for mask in self._masks]
+        self.cut = list(dict.fromkeys([*layer.tensors, *side_inputs, *masks]))
 
     @property
     def weights(self) -> list[Any]:
         return list(self._graph.with_constants_as_weights.weights.values())
 
     def with_weights(self, weights: Sequence[Any]) -> "_Halves":
-        graph, other = self._graph.with_constants_as_weights, copy.copy(self)
-        other._graph = dataclasses.replace(
-            graph, weights=dict(zip(graph.weights, weights, strict=True))
-        )
+        graph = self._graph.with_constants_as_weights
+        by_name = dict(zip(graph.weights, weights, strict=True))
+        other = copy.copy(self)
+        other._graph = dataclasses.replace(graph, weights=by_name)
         return other
 
     def trunk(self, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
@@ -100,118 +125,126 @@ class _Halves:
         questions: tf.Tensor,
         mask: tf.Tensor | None = None,
         vector: tf.Tensor | None = None,
-    ) -> list[tf.Tensor]:
-        asked, batch = Question(*tf.unstack(questions, axis=1)), shape_of(questions)[0]
+    ) -> HeadResults:
+        asked = Question(*tf.unstack(questions, axis=1))
+        batch = shape_of(questions)[0]
         stray_ids = tf.unstack(cut[-1], len(self._lookups)) if self._lookups else []
         cut = [tf.identity(tensor) for tensor in cut[: len(self.cut)]]
-        outputs, logits, explained = self._predict(cut, batch)
-        chosen = self._select(logits, explained, asked, mask, vector)
-        seeds = [
-            chosen.seed * tf.reshape(weight, [-1, 1, 1])
-            for weight in (asked.logit_weight, asked.output_weight)
-        ]
-        activations = cut[: len(self._layer.tensors)]
-        try:
-            gradients = tf.gradients([logits, explained], activations, seeds)
-        except LookupError as error:
-            raise InvalidArgument(f"{self._refusal}: {cause(error)}") from None
-        if any(gradient is None for gradient in gradients):
-            raise InvalidArgument(f"{self._refusal}: no gradient reaches it.")
+        prediction = self._predict(cut, batch)
+        chosen = self._select(prediction, asked, mask, vector)
 
-        views = [self._grid.view(tensors, batch) for tensors in (activations, gradients)]
-        flat = [tf.reshape(view, [batch, -1, self._grid.channels]) for view in views]
-        has_gradient = tf.cast(tf.reduce_max(tf.abs(flat[1]), axis=2) > 0, tf.float32)
+        layer = cut[: len(self._layer.tensors)]
+        logit_seed = chosen.seed * tf.reshape(asked.logit_weight, [-1, 1, 1])
+        output_seed = chosen.seed * tf.reshape(asked.output_weight, [-1, 1, 1])
+        layer_gradients = self._differentiate(prediction, layer, [logit_seed, output_seed])
+        on_grid = self._grid.view(layer, batch)
+        flat_shape = [batch, -1, self._grid.channels]
+        activations = tf.reshape(on_grid, flat_shape)
+        gradients = tf.reshape(self._grid.view(layer_gradients, batch), flat_shape)
+
+        has_gradient = tf.cast(tf.reduce_max(tf.abs(gradients), axis=2) > 0, tf.float32)
         reached = tf.ones([batch, 1])
         for steps in self._masks:
             reached *= unmasked(steps, cut[self.cut.index(steps.tensor)], has_gradient, batch)
-        maps = rectify(gradcam(*flat) * reached, tf.reshape(asked.normalize, [-1, 1]))
-        maps = tf.reshape(maps, shape_of(views[0])[:-1])
+        signed = gradcam(activations, gradients, _AS_NUMPY) * reached
+        maps = rectify(signed, tf.reshape(asked.normalize, [-1, 1]), _AS_NUMPY)
+
         # A saturated output has no gradient either, but that is what was asked for.
-        is_asked = tf.cast(tf.reduce_max(tf.abs(seeds[0]), axis=[1, 2]) > 0, tf.float32)
-        no_gradient = is_asked * (1 - tf.reduce_max(has_gradient, axis=1))
-        summary = [
-            chosen.target,
-            chosen.score,
-            no_gradient,
-            *(tf.fill([batch], stray) for stray in stray_ids),
-        ]
-        return [maps, tf.stack(summary, axis=1), chosen.ranking, *outputs, reached, *flat]
+        asks_for_logit = tf.cast(tf.reduce_max(tf.abs(logit_seed), axis=[1, 2]) > 0, tf.float32)
+        no_gradient = asks_for_logit * (1 - tf.reduce_max(has_gradient, axis=1))
+        summary = [chosen.target, chosen.score, no_gradient]
+        summary += [tf.fill([batch], stray) for stray in stray_ids]
+        return HeadResults(
+            maps=tf.reshape(maps, shape_of(on_grid)[:-1]),
+            summary=tf.stack(summary, axis=1),
+            ranking=chosen.ranking,
+            outputs=prediction.outputs,
+            views=Views(reached, activations, gradients),
+        )
 
     def ablated(
         self, cut: Cut, question: tf.Tensor, mask: tf.Tensor, vector: tf.Tensor, dropped: tf.Tensor
     ) -> tf.Tensor:
-        asked, rows = Question(*tf.unstack(question, axis=1)), tf.shape(dropped)[0]
+        asked = Question(*tf.unstack(question, axis=1))
+        rows = tf.shape(dropped)[0]
         cut = cut[: len(self.cut)]
-        chosen = self._select(*self._predict(cut, 1)[1:], asked, mask, vector)
-        repeated = [_repeated(tensor, rows) for tensor in cut]
-        activations, others = (
-            repeated[: len(self._layer.tensors)],
-            repeated[len(self._layer.tensors) :],
-        )
-        view = self._grid.view(activations, rows)
-        in_view = tf.reshape(dropped, [rows, *[1] * len(self._grid.positions), self._grid.channels])
-        # The view only moves values about, so its gradient moves them back to the layer's own layout.
-        zeroed = tf.gradients(view, activations, tf.broadcast_to(in_view, tf.shape(view)))
-        kept = [tensor - tensor * where for tensor, where in zip(activations, zeroed, strict=True)]
-        return self._output.scoring.value(
-            *self._predict([*kept, *others], rows)[1:], asked, chosen, vector
-        )
+        chosen = self._select(self._predict(cut, 1), asked, mask, vector)
 
-    def _predict(
-        self, cut: Cut, batch: tf.Tensor | int
-    ) -> tuple[list[tf.Tensor], tf.Tensor, tf.Tensor]:
-        """Returns the model's outputs, and then by position the logits and the values of the one explained."""
-        outputs, explained, logits = self._forward(dict(zip(self.cut, cut, strict=True)))
-        explained = self._by_position(explained, batch)
-        return outputs, explained if logits is None else self._by_position(logits, batch), explained
+        repeated = [_repeated(tensor, rows) for tensor in cut]
+        layer = repeated[: len(self._layer.tensors)]
+        side_inputs = repeated[len(self._layer.tensors) :]
+        on_grid = self._grid.view(layer, rows)
+        by_channel = [rows, *[1] * len(self._grid.positions), self._grid.channels]
+        dropped = tf.broadcast_to(tf.reshape(dropped, by_channel), tf.shape(on_grid))
+        # The view only moves values about, so its gradient moves them back to the layer's layout.
+        zeroed = tf.gradients(on_grid, layer, dropped)
+        kept = [tensor - tensor * where for tensor, where in zip(layer, zeroed, strict=True)]
+        _, values, logits = self._predict([*kept, *side_inputs], rows)
+        return scores.value(self._output.scoring, logits, values, asked, chosen, vector)
+
+    def _differentiate(
+        self, prediction: _Prediction, layer: list[tf.Tensor], seeds: list[tf.Tensor]
+    ) -> list[tf.Tensor]:
+        try:
+            gradients = tf.gradients([prediction.logits, prediction.values], layer, seeds)
+        except LookupError as error:
+            raise InvalidArgument(f"{self._refusal}: {cause(error)}") from None
+        if any(gradient is None for gradient in gradients):
+            raise InvalidArgument(f"{self._refusal}: no gradient reaches it.")
+        return gradients
 
     def _select(
         self,
-        logits: tf.Tensor,
-        explained: tf.Tensor,
+        prediction: _Prediction,
         asked: Question,
         mask: tf.Tensor | None,
         vector: tf.Tensor | None,
-    ) -> Selection:
-        if mask is not None and self._output.scoring.dense:
+    ) -> scores.Selection:
+        scoring = self._output.scoring
+        if mask is not None and scoring.dense:
             mask = tf.reshape(mask, [tf.shape(mask)[0], -1, 1])
-        return self._output.scoring.select(logits, explained, asked, mask, vector)
+        chosen = scores.select(scoring, prediction.logits, prediction.values, asked, mask)
+        if vector is not None and scoring.is_vector:
+            return scores.select_similarity(chosen, prediction.values, vector)
+        return chosen
 
-    def _forward(
-        self, feeds: dict[str, tf.Tensor]
-    ) -> tuple[list[tf.Tensor], tf.Tensor, tf.Tensor | None]:
-        """Returns the model's outputs, the explained one, and that as it would be without its last activations."""
-        graph, explained = self._graph, self._output.tensor
+    def _predict(self, cut: Cut, batch: tf.Tensor | int) -> _Prediction:
+        graph = self._graph
+        explained = self._output.tensor
         after_logits = graph.descendants(self._logits)
         tail = {node.name: node for node in self._output.ending.tail if node.name in after_logits}
-        operands = [
-            tensor
-            for node in tail.values()
-            for tensor in node.input
-            if producer(tensor) not in tail
-        ]
+        operands = [tensor for node in tail.values() for tensor in node.input]
+        operands = [tensor for tensor in operands if producer(tensor) not in tail]
         fetches = [*graph.outputs, explained, *self._logits.values(), *operands]
-        values = dict(zip(fetches, graph.replay(feeds, fetches), strict=True))
-        outputs = [values[tensor] for tensor in graph.outputs]
+        feeds = dict(zip(self.cut, cut, strict=True))
+        computed = dict(zip(fetches, graph.replay(feeds, fetches), strict=True))
+        outputs = [computed[tensor] for tensor in graph.outputs]
+        values = self._by_position(computed[explained], batch)
         if not self._logits:
-            return outputs, values[explained], None
-        bypass = {tensor: values[tensor] for tensor in operands}
-        bypass |= {result: values[logits] for result, logits in self._logits.items()}
+            return _Prediction(outputs, values, values)
+
+        # The ops after the activations run again, on the logits in their place.
+        bypass = {tensor: computed[tensor] for tensor in operands}
+        bypass |= {result: computed[logits] for result, logits in self._logits.items()}
         (logits,) = graph.replay(bypass, [explained], functools.partial(on_logits, graph))
-        return outputs, values[explained], logits
+        return _Prediction(outputs, values, self._by_position(logits, batch))
 
     def _by_position(self, output: tf.Tensor, batch: tf.Tensor | int) -> tf.Tensor:
         """Returns (batch, position, unit)."""
-        rank, class_axis = 1 + len(self._output.shape), 1 + self._output.class_axis
+        rank = 1 + len(self._output.shape)
+        class_axis = 1 + self._output.class_axis
         if class_axis < rank - 1:
-            output = tf.transpose(
-                output, [*range(class_axis), *range(class_axis + 1, rank), class_axis]
-            )
+            others = [axis for axis in range(rank) if axis != class_axis]
+            output = tf.transpose(output, [*others, class_axis])
         return tf.reshape(tf.cast(output, tf.float32), [batch, -1, self._output.scoring.units])
 
 
 def _repeated(tensor: tf.Tensor, times: tf.Tensor) -> tf.Tensor:
-    return tf.tile(tensor, [times, *[1] * (rank - 1)]) if (rank := tensor.shape.rank) else tensor
+    """Repeats a tensor along the batch, if it has one."""
+    rank = tensor.shape.rank
+    if not rank:
+        return tensor
+    return tf.tile(tensor, [times, *[1] * (rank - 1)])
 
 
 def _head_growth(analysis: Analysis, layer: Layer, cut: list[str]) -> float:
@@ -224,27 +257,28 @@ def _head_growth(analysis: Analysis, layer: Layer, cut: list[str]) -> float:
 def _side_inputs(
     analysis: Analysis, layer: Layer, downstream: set[str], outputs: list[str]
 ) -> list[str]:
-    """What `outputs` read from the trunk beside the layer: skip connections, other inputs, other outputs."""
+    """What `outputs` read from the trunk beside the layer, such as skip connections."""
     graph = analysis.traced.graph
-    found: dict[str, None] = {}
+    dependent = graph.descendants(graph.inputs) | set(map(producer, graph.inputs))
+    found = []
     visited = set(layer.tensors)
     pending = list(reversed(outputs))
-    dependent = graph.descendants(graph.inputs) | set(map(producer, graph.inputs))
     while pending:
-        if (tensor := pending.pop()) in visited or (name := producer(tensor)) not in dependent:
+        tensor = pending.pop()
+        name = producer(tensor)
+        if tensor in visited or name not in dependent:
             continue
         visited.add(tensor)
         # A recurrent layer's list of steps cannot leave a function, so the head makes it again.
         if name in downstream or analysis.seen.dtypes[tensor] == tf.variant:
             pending += graph.nodes[name].input
         else:
-            found[tensor] = None
-    return list(found)
+            found.append(tensor)
+    return found
 
 
 def _is_swish(graph: Graph, node: Node) -> bool:
-    """TensorFlow's swish has a custom gradient only to save memory: differentiating its ops gives the same."""
-    product = graph.nodes[producer(node.input[0])]
-    return product.op == "Mul" and any(
-        graph.nodes[producer(one)].op == "Sigmoid" for one in product.input
-    )
+    """Whether a custom gradient is that of swish, which only saves memory and changes nothing."""
+    product = graph.node_of(node.input[0])
+    factors = [graph.node_of(tensor).op for tensor in product.input]
+    return product.op == "Mul" and "Sigmoid" in factors

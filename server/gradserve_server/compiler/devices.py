@@ -1,19 +1,21 @@
 """The device, and TensorFlow's process-wide settings.
 
-A server owns its process, and sets them once. `Explainer` is a guest in its caller's, and leaves them as they were.
+A server owns its processes, and sets them once. `Explainer` is a guest in its caller's, and leaves
+them as they were.
 """
 
 import contextlib
+import logging
 import threading
 
 import tensorflow as tf
 
-from gradserve_server import metrics
 from gradserve_server.errors import LoadError, suggest
 
 
 def configure_process() -> None:
     """Sets TensorFlow up for exact float32, and to take a GPU's memory only as it needs it."""
+    logging.getLogger("tensorflow").setLevel(logging.ERROR)
     tf.config.experimental.enable_tensor_float_32_execution(False)
     for gpu in tf.config.list_physical_devices("GPU"):
         with contextlib.suppress(RuntimeError, ValueError):  # The GPU is in use already.
@@ -23,20 +25,26 @@ def configure_process() -> None:
 def choose_device(wanted: str | None) -> str:
     """Returns `wanted`, else the first GPU, else the CPU."""
     devices = [device.name.removeprefix("/device:") for device in tf.config.list_logical_devices()]
-    device = (wanted or ("GPU:0" if "GPU:0" in devices else "CPU:0")).upper()
+    default = "GPU:0" if "GPU:0" in devices else "CPU:0"
+    device = (wanted or default).upper()
     if device not in devices:
         raise LoadError(f"TensorFlow sees no device {wanted!r}. {suggest(device, devices)}")
-    if device.startswith("GPU"):
-        metrics.GPU_MEMORY.labels(device).set_function(
-            lambda: tf.config.experimental.get_memory_info(device)["current"]
-        )
     return device
+
+
+def is_accelerator(device: str) -> bool:
+    return not device.startswith("CPU")
+
+
+def memory_in_use(device: str) -> int:
+    """The bytes of a GPU's memory that this process holds."""
+    return tf.config.experimental.get_memory_info(device)["current"]
 
 
 class _TensorFloat32Off:
     """Keeps TF32 off while any thread is inside. The last to leave puts back what the first found.
 
-    TensorFlow has one such switch for the whole process, and a GPU's kernels read it each time that they run.
+    TensorFlow has one such switch for the whole process, which a GPU's kernels read in each run.
     """
 
     def __init__(self) -> None:
@@ -63,7 +71,7 @@ _tensor_float_32_off = _TensorFloat32Off()
 
 
 def exact_float32(device: str) -> contextlib.AbstractContextManager[None]:
-    """Returns a context in which `device` computes in full float32. Threads may be inside it together."""
+    """Returns a context in which `device` computes in full float32. Threads may share it."""
     return _tensor_float_32_off if _has_tensor_float_32(device) else contextlib.nullcontext()
 
 

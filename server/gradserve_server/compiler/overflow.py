@@ -1,7 +1,8 @@
-"""Finds an overflow inside a model, which a later ReLU, tanh or normalisation could hide from its outputs.
+"""Finds an overflow inside a model, which a later ReLU, tanh or normalisation could hide.
 
-Looking at every tensor is slow, and no fast engine can. So each model has a limit on a sample's values, far
-below where it overflows. Only a sample that is past the limit gets a second run, which watches each op.
+Looking at every tensor is slow, and no fast engine can. So each model has a limit on a sample's
+values, far below where it overflows. Only a sample that is past the limit gets a second run, which
+watches each op.
 """
 
 import bisect
@@ -18,107 +19,76 @@ from gradserve_server.compiler.analysis.lookups import layer_of, replacing_stray
 from gradserve_server.compiler.graph import kinds
 from gradserve_server.compiler.graph.graph import Builder, Graph, producer
 from gradserve_server.compiler.graph.ops import Node
-from gradserve_server.compiler.graph.tracing import Traced
+from gradserve_server.compiler.graph.traced import Traced
+from gradserve_server.description import magnitude
 from gradserve_server.engines import cache
-from gradserve_server.engines.reference import Function, traced
+from gradserve_server.engines.functions import Function, traced
+from gradserve_server.errors import EngineFailure
 
-# Engines fold and reorder the arithmetic, so a value this near to the largest float may overflow on one of them.
+# Engines fold and reorder the arithmetic, so a value this near to the largest float may overflow on
+# one of them.
 _HEADROOM = 1024
-# Its fourth power still leaves a factor of 1e19 for the weights. Only an exponential needs a lower limit.
+# Its fourth power still leaves a factor of 1e19 for the weights. Only an exponential needs less.
 _USUAL_LIMIT = 2.0**16
 _EXPONENTIAL_OPS = {"Cosh", "Cumprod", "Exp", "Expm1", "Prod", "Sinh"}
 _TRIED_MAGNITUDES = [2.0**exponent for exponent in range(4, 128, 4)]
 _LARGEST_TRIED_INTEGER = 256
 _SUMMING_OPS = {"AvgPool", "AvgPool3D", "Mean", "Prod", "ResizeBicubic", "ScaleAndTranslate", "Sum"}
 # These move, pick or squash values. An infinity from a logarithm or a root is no overflow either.
-_SAFE_OPS = (kinds.PASSIVE - _SUMMING_OPS - {"Cast"}) | {
-    *(
-        "Abs",
-        "ClipByValue",
-        "ConcatV2",
-        "GatherV2",
-        "Maximum",
-        "Minimum",
-        "Neg",
-        "Select",
-        "SelectV2",
-        "StopGradient",
-    ),
-    *(
-        "Equal",
-        "Greater",
-        "GreaterEqual",
-        "IsFinite",
-        "IsInf",
-        "IsNan",
-        "Less",
-        "LessEqual",
-        "NotEqual",
-    ),
-    *("Log", "Log1p", "Relu", "Relu6", "Rsqrt", "Sigmoid", "Sign", "Softmax", "Sqrt", "Tanh"),
-    *("OnesLike", "Placeholder", "ZerosLike"),
-}
-
-
-def magnitude(inputs: Sequence[Array]) -> float:
-    """The largest absolute value among a sample's floats."""
-    largest = 0.0
-    for array in inputs:
-        if array.dtype.kind == "f":
-            largest = max(largest, float(array.max()), -float(array.min()))
-    return largest
+_SAFE_OPS = (kinds.PASSIVE - _SUMMING_OPS - {"Cast"}) | set(
+    """
+    Abs ClipByValue ConcatV2 GatherV2 Maximum Minimum Neg Select SelectV2 StopGradient
+    Equal Greater GreaterEqual IsFinite IsInf IsNan Less LessEqual NotEqual
+    Log Log1p Relu Relu6 Rsqrt Sigmoid Sign Softmax Sqrt Tanh
+    OnesLike Placeholder ZerosLike
+    """.split()  # noqa: SIM905
+)
 
 
 class OverflowCheck:
     """Watches one model for overflows. Threads may share it."""
 
     def __init__(self, analysis: Analysis, device: str) -> None:
-        self._analysis, self._device = analysis, device
-        self.limit = _USUAL_LIMIT
-        """The magnitude up to which a sample needs no check."""
-        if _grows_exponentially(analysis.traced.graph):
-            self.limit = self._measured_limit
+        self._analysis = analysis
+        self._device = device
 
-    def overflowing_layer(self, inputs: Sequence[Array]) -> str | None:
-        """Runs one sample that is past the limit, and names the first layer in which it overflows."""
-        nodes = self._find_overflows([array[None] for array in inputs])
-        if nodes:
-            return layer_of(self._analysis.traced, nodes[0])
-        # Such values may be usual for this model, as raw audio is. So it is worth learning how far they can go.
-        self.limit = self._measured_limit
-        return None
+    @property
+    def first_limit(self) -> float:
+        """The magnitude up to which a sample needs no check."""
+        if _grows_exponentially(self._analysis.traced.graph):
+            return self.measured_limit
+        return _USUAL_LIMIT
 
     @functools.cached_property
-    def _measured_limit(self) -> float:
-        """Kept in the cache, since it takes a dozen runs."""
+    def measured_limit(self) -> float:
+        """A limit from trials of this very model. It is cached, since it takes a dozen runs."""
         key = (self._analysis.traced.graph.digest, self._analysis.sample_shapes, "overflow limit")
-        kept = cache.read(*key)
-        if kept is None:
-            kept = repr(self._measure_limit()).encode()
-            cache.write(kept, *key)
-        return float(kept)
+        return cache.remembered(key, self._measure_limit)
+
+    def overflowing_layer(self, inputs: Sequence[Array]) -> str | None:
+        """Runs one sample, and names the first layer in which it overflows."""
+        nodes = self._find_overflows([array[None] for array in inputs])
+        return layer_of(self._analysis.traced, nodes[0]) if nodes else None
 
     @functools.cached_property
     def _find_overflows(self) -> Callable[[list[Array]], list[str]]:
-        """Traced on first use, since few servers ever need it and it keeps the weights in memory."""
+        """Traced on first use, since few servers ever need it."""
         return self._trace(replacing_stray_ids(self._analysis.lookups))
 
     def _measure_limit(self) -> float:
-        """Halfway, on a log scale, from a usual sample to the largest that was tried and did not overflow."""
+        """Halfway, on a log scale, from a usual sample to the largest that did not overflow."""
         probe = self._analysis.probe(1)
         if not any(array.dtype.kind == "f" for array in probe):
             return math.inf
         usual = max(magnitude(probe), 1)
-        find_overflows = self._trace(
-            _with_small_integers(self._analysis, replacing_stray_ids(self._analysis.lookups))
-        )
+        build = _with_small_integers(self._analysis, replacing_stray_ids(self._analysis.lookups))
+        find_overflows = self._trace(build)
 
         def overflows(largest: float) -> bool:
+            factors = (largest / usual, -largest / usual)
             try:
-                return any(
-                    find_overflows(_scaled(probe, sign * largest / usual)) for sign in (1, -1)
-                )
-            except tf.errors.OpError:
+                return any(find_overflows(_scaled(probe, factor)) for factor in factors)
+            except EngineFailure:
                 return True
 
         safe = _TRIED_MAGNITUDES[: bisect.bisect_left(_TRIED_MAGNITUDES, True, key=overflows)]
@@ -133,16 +103,17 @@ class OverflowCheck:
 
 
 class _Watch:
-    """The model's forward pass, which returns how large its tensors get instead of its outputs."""
+    """The model's forward pass, made to return how large its tensors get."""
 
     def __init__(self, model: Traced, build: Builder, device: str) -> None:
-        self._graph, self._build = model.graph, build
+        self._graph = model.graph
+        self._build = build
         data_nodes = [
             node for name, node in model.graph.nodes.items() if name in model.graph.data_nodes
         ]
         self._nodes = [node for node in data_nodes if node.op not in _SAFE_OPS]
         self._ceilings: dict[str, float] = {}
-        """The largest safe value of each tensor that is measured, in the order of the function's results."""
+        """The largest safe value of each tensor that is measured, in the order of the results."""
         signature = [
             tf.TensorSpec([1, *spec.shape[1:]], spec.dtype) for spec in model.inputs.values()
         ]
@@ -151,9 +122,8 @@ class _Watch:
     def overflows(self, inputs: list[Array]) -> list[str]:
         """The nodes that read only finite values, and yet read or wrote one that is too large."""
         peaks = dict(zip(self._ceilings, map(float, self._function(*inputs)), strict=True))
-        too_large = {
-            name for name, peak in peaks.items() if not peak <= self._ceilings[name]
-        }  # NaN too.
+        # Put this way round, NaN is too large as well.
+        too_large = {name for name, peak in peaks.items() if not peak <= self._ceilings[name]}
         non_finite = {name for name in too_large if not math.isfinite(peaks[name])}
         return [
             node.name
@@ -163,9 +133,7 @@ class _Watch:
 
     def _measure(self, *inputs: tf.Tensor) -> list[tf.Tensor]:
         names = list(dict.fromkeys(name for node in self._nodes for name in self._tensors_of(node)))
-        tensors = self._graph.replay(
-            dict(zip(self._graph.inputs, inputs, strict=True)), names, self._build_op
-        )
+        tensors = self._graph.replay(self._graph.input_feeds(inputs), names, self._build_op)
         peaks = []
         for name, tensor in zip(names, tensors, strict=True):
             if tensor.dtype.is_floating:
@@ -174,9 +142,8 @@ class _Watch:
         return peaks
 
     def _build_op(self, node: Node, operands: list[tf.Tensor]) -> Sequence[tf.Tensor]:
-        if (
-            node.op == "RealDiv"
-        ):  # Dividing by zero is no overflow, and models that do so discard the result.
+        # Dividing by zero is no overflow, and models that do so discard the result.
+        if node.op == "RealDiv":
             return [tf.math.divide_no_nan(*operands)]
         return self._build(node, operands)
 
@@ -184,18 +151,16 @@ class _Watch:
         """What a node reads from the data, and its result."""
         tensors = [*self._graph.data_inputs(node), f"{node.name}:0"]
         if node.op.startswith("FusedBatchNorm") and node.attr["is_training"].b:
-            tensors.append(
-                f"{node.name}:2"
-            )  # The variance, where Keras 2 uses this op for layer norm.
+            # The variance, where Keras 2 uses this op for layer norm.
+            tensors.append(f"{node.name}:2")
         return tensors
 
 
 def _grows_exponentially(graph: Graph) -> bool:
     nodes = [graph.nodes[name] for name in graph.data_nodes]
     exponents = [producer(node.input[1]) for node in nodes if node.op == "Pow"]
-    return any(node.op in _EXPONENTIAL_OPS for node in nodes) or not graph.data_nodes.isdisjoint(
-        exponents
-    )
+    has_data_as_exponent = not graph.data_nodes.isdisjoint(exponents)
+    return has_data_as_exponent or any(node.op in _EXPONENTIAL_OPS for node in nodes)
 
 
 def _scaled(probe: list[Array], factor: float) -> list[Array]:
@@ -204,7 +169,7 @@ def _scaled(probe: list[Array], factor: float) -> list[Array]:
 
 
 def _with_small_integers(analysis: Analysis, build: Builder) -> Builder:
-    """Clips floats that are cast to integers, since a huge one could become a size or a number of steps."""
+    """Clips floats that are cast to integers, since a huge one could become a size or a count."""
 
     def clipping(node: Node, operands: list[tf.Tensor]) -> Sequence[tf.Tensor]:
         casts_data = node.op == "Cast" and node.name in analysis.traced.graph.data_nodes

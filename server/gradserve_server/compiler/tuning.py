@@ -1,61 +1,70 @@
-"""Chooses the engine and the batch sizes for one program at one input shape."""
+"""Chooses the engine and the batch sizes for one route at one shape of sample.
 
+Every build is checked against the plain graph. Timings are taken once for each architecture, so a
+retrained model inherits them and is never timed beside live traffic.
+"""
+
+import dataclasses
 import logging
 import math
 import platform
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
-import loky
 import numpy as np
 
 from gradserve.results import Array
-from gradserve_server.compiler.lowering.conversion import Unconvertible
-from gradserve_server.engines import cache, litert, xla
+from gradserve_server import cores
+from gradserve_server.compiler import devices
+from gradserve_server.compiler.lowering.conversion import weight_count
+from gradserve_server.description import Build
+from gradserve_server.engines import cache
 from gradserve_server.engines.base import (
+    Engine,
     Executable,
-    Program,
     best_seconds,
     difference,
     sample_questions,
-    weight_count,
 )
 from gradserve_server.engines.reference import PlainGraph
-from gradserve_server.errors import LoadError, cause
+from gradserve_server.engines.registry import ENGINES, is_cached
+from gradserve_server.errors import LoadError, Unconvertible, cause
+from gradserve_server.geometry.formulas import SampleShapes
+from gradserve_server.processes.residents import Local
 
-ENGINES: dict[str, Callable[[Program, PlainGraph, list[Array]], Executable]] = {
-    "graph": lambda program, plain, probe: plain.executable,
-    "xla": xla.build,
-    "litert": litert.build,
-}
 # Rounding alone moves an untrained deep network's activations by 2e-4 of their maximum.
 _TOLERANCE = 1e-3
+_BATCH_TOLERANCE = 5e-5
 _CPU_BATCH_SIZES = (4, 16)
 _GPU_BATCH_SIZES = (8, 64)
 # A CPU run longer than this keeps the cores busy already, so a batch would only add latency.
 _WORTH_BATCHING_SECONDS = 0.002
-# What Python spends around a run, and so what each run saved is worth beyond the engine's own time.
-RUN_OVERHEAD_SECONDS = 0.00005
 _MIN_BATCH_GAIN = 1.15
-_REMATCHES = 8
-# On a CPU, XLA must win clearly, since what it compiles is never freed. On a GPU it wins whenever it works.
-_XLA_HANDICAP = 1.5
+# What is spent around each run: by Python, and on a trip to the worker and back.
+_RUN_OVERHEAD_SECONDS = 0.00005
+_WORKER_TRIP_SECONDS = 0.0003
 _LARGE_WEIGHT_COUNT = 2_000_000
-_COPIED_WEIGHT_COUNT = 40_000_000
-
-Probe = Callable[[int], list[Array]]
-"""Makes a batch of that many plausible samples."""
-
-# A retrained model keeps its architecture's winner, if that still agrees with the plain graph. A race beside live
-# traffic would be unfair.
-_winners: dict[tuple[str, str], str] = {}
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
+class Wishes:
+    """What the settings allow, and what they pin."""
+
+    engines: tuple[str, ...]
+    batching: bool = True
+    batch_sizes: tuple[int, ...] = ()
+    threads: int | None = None
+
+
+@dataclass(frozen=True)
 class Trial:
-    engine: str
+    """An engine's attempt at a batch of one."""
+
+    engine: Engine
+    recipe: Any = None
     executable: Executable | None = None
     seconds: float = math.inf
     difference: float = math.nan
@@ -64,214 +73,190 @@ class Trial:
     may_succeed_later: bool = False
 
 
-@dataclass(frozen=True)
-class SideBySide:
-    """Copies of an engine with a share of the cores each. Each is slower, but under load they waste less time."""
-
-    executable: Executable
-    copies: int
-    worth_from: int
-    """The number of samples at hand from which the copies finish sooner."""
+def engines_for(device: str) -> tuple[str, ...]:
+    on_cpu = not devices.is_accelerator(device)
+    return tuple(name for name, engine in ENGINES.items() if on_cpu or engine.runs_on_accelerators)
 
 
-@dataclass(frozen=True)
-class Choice:
-    engine: str
-    executables: dict[int, Executable]
-    seconds: dict[int, float]
-    """The time of one run at each batch size."""
-    side_by_side: SideBySide | None = None
+class Tuner:
+    """Builds one route for one shape of sample."""
 
-    @property
-    def width(self) -> int:
-        """The most samples that it works on at once."""
-        return max(*self.seconds, self.side_by_side.copies if self.side_by_side else 1)
+    def __init__(self, plain: PlainGraph, shapes: SampleShapes, wishes: Wishes) -> None:
+        self._plain = plain
+        self._program = plain.program
+        self._shapes = shapes
+        self._wishes = wishes
+        self._on_cpu = not devices.is_accelerator(self._program.device)
+        self.is_final = True
+        """False once an engine has failed for a reason that may pass."""
 
-    def batch_size_for(self, waiting: int) -> int:
-        """The size with the least time per real sample. Padding can be cheaper than several small runs."""
-        return min(self.seconds, key=lambda size: self.seconds[size] / min(size, waiting))
-
-
-def is_accelerator(device: str) -> bool:
-    return not device.startswith("CPU")
-
-
-def engines_for(device: str) -> list[str]:
-    return ["graph", "xla"] if is_accelerator(device) else list(ENGINES)
-
-
-def choose(
-    program: Program, plain: PlainGraph, probe: Probe, *, pinned: str | None, batching: bool
-) -> Choice:
-    engine, executable = _winner(program, plain, probe(1), pinned)
-    choice = Choice(
-        engine, {1: executable}, {1: _seconds(executable, probe(1)) + RUN_OVERHEAD_SECONDS}
-    )
-    on_cpu = not is_accelerator(program.device)
-    for size in (_CPU_BATCH_SIZES if on_cpu else _GPU_BATCH_SIZES) if batching else ():
-        if on_cpu and max(choice.seconds.values()) > _WORTH_BATCHING_SECONDS:
-            break
-        if not _add_batch_size(choice, program, plain, probe(size)):
-            break
-    if batching and engine == "litert" and choice.seconds[1] > _WORTH_BATCHING_SECONDS:
-        return replace(
-            choice, side_by_side=_side_by_side(program, plain, probe(1), choice.seconds[1])
+    def build(self) -> Build:
+        """Takes the cache's build for these weights, else inherits one, else times the engines."""
+        machine = (
+            platform.machine(),
+            cores.available(),
+            np.show_config("dicts")["SIMD Extensions"],
         )
-    return choice
+        conditions = (self._shapes, self._wishes, self._program.device, machine)
+        own_name = cache.name_for(self._program.key, conditions, "build")
+        build = cache.read_value(own_name)
+        if build and is_cached(build):
+            return build
 
+        family_name = cache.name_for(self._program.structure, conditions, "tuning")
+        relative = cache.read_value(family_name)
+        build = self._inherit(relative) if relative else None
+        is_inherited = build is not None
+        build = build or self._tune()
+        if self.is_final:
+            cache.write_value(own_name, build)
+            if not is_inherited:
+                cache.write_value(family_name, build)
+        return build
 
-def run_trials(
-    program: Program, plain: PlainGraph, probe: list[Array], engines: list[str]
-) -> list[Trial]:
-    expected = _comparable(plain.executable, probe)
-    trials = []
-    for engine in engines:
+    def try_engine(self, engine: Engine, *, timed: bool = True) -> Trial:
+        """Builds for a batch of one, and compares the result with the plain graph's."""
+        probe = self._probe(1)
+        expected = _comparable(self._plain, probe)
         try:
-            executable = ENGINES[engine](program, plain, probe)
+            recipe, executable = self._compile(engine, 1)
             error = difference(_comparable(executable, probe), expected)
             if error > _TOLERANCE:
-                trials.append(
-                    Trial(engine, difference=error, failure="it disagrees with the plain graph")
-                )
-            else:
-                trials.append(Trial(engine, executable, _seconds(executable, probe), error))
-        except Exception as error:  # Whatever stops an engine costs that engine alone.
-            passing = engine == "litert" and not isinstance(error, Unconvertible)
-            trials.append(Trial(engine, failure=cause(error), may_succeed_later=passing))
-    return trials
+                return Trial(engine, difference=error, failure="it disagrees with the plain graph")
+            seconds = _seconds(executable, probe) if timed else math.inf
+            return Trial(engine, recipe, executable, seconds, error)
+        except Exception as failure:  # Whatever stops an engine costs that engine alone.
+            may_pass = not (engine.in_worker or isinstance(failure, Unconvertible))
+            return Trial(engine, failure=cause(failure), may_succeed_later=may_pass)
 
+    def _inherit(self, relative: Build) -> Build | None:
+        """Builds as another training of this architecture was built. None if that fails a check."""
+        trial = self.try_engine(ENGINES[relative.engine], timed=False)
+        if trial.failure:
+            return None
+        recipes = {1: trial.recipe}
+        for size in relative.recipes.keys() - {1}:
+            try:
+                recipes[size], _ = self._compile_batch(trial, size)
+            except LoadError:
+                return None
+        return dataclasses.replace(relative, recipes=dict(sorted(recipes.items())))
 
-def _winner(
-    program: Program, plain: PlainGraph, probe: list[Array], pinned: str | None
-) -> tuple[str, Executable]:
-    engines = [pinned] if pinned else engines_for(program.device)
-    setting = repr(([array.shape for array in probe], engines, program.device, _machine()))
-    if remembered := cache.read(program.key, setting):
+    def _tune(self) -> Build:
+        winner = self._race()
+        assert winner.executable
+        overhead = _overhead(winner.executable)
+        build = Build(winner.engine.name, {1: winner.recipe}, {1: winner.seconds + overhead})
+        if self._wishes.batch_sizes:
+            for size in sorted(set(self._wishes.batch_sizes) - {1}):
+                build.recipes[size], executable = self._compile_batch(winner, size)
+                build.seconds[size] = _seconds(executable, self._probe(size)) + overhead
+        elif self._wishes.batching:
+            self._add_worthwhile_sizes(build, winner)
+        is_slow = build.seconds[1] > _WORTH_BATCHING_SECONDS
+        if self._wishes.batching and is_slow and not winner.engine.in_worker:
+            return dataclasses.replace(build, copies_from=self._copies_from(winner))
+        return build
+
+    def _race(self) -> Trial:
+        trials: list[Trial] = []
+        for name in self._wishes.engines:
+            engine = ENGINES[name]
+            if engine.is_slow_to_build and not self._could_win_against(trials):
+                continue
+            trial = self.try_engine(engine)
+            outcome = trial.failure or f"{trial.seconds * 1000:.2f} ms"
+            log.info("Model %r on %s: %s", self._program.model, name, outcome)
+            trials.append(trial)
+        self.is_final = not any(trial.may_succeed_later for trial in trials)
+        winner = min(trials, key=self._cost)
+        if winner.failure:
+            raise LoadError(
+                f"The engine {winner.engine.name!r} cannot run it: {winner.failure}. "
+                "Leave `engine` unset."
+            )
+        return winner
+
+    def _cost(self, trial: Trial) -> float:
+        """What engines are compared by."""
+        if trial.executable is None:
+            return math.inf
+        if not self._on_cpu:
+            return 0 if trial.engine.is_slow_to_build else trial.seconds
+        return trial.seconds * trial.engine.handicap + _overhead(trial.executable)
+
+    def _could_win_against(self, trials: Sequence[Trial]) -> bool:
+        """Whether a compiler in the worker is worth its time and memory.
+
+        It wins by saving dispatches, which matter little to a large network.
+        """
+        leader = min(trials, key=self._cost, default=None)
+        if leader is None or leader.failure or leader.engine.in_worker:
+            return True
+        is_large = weight_count(self._program.halves.weights) > _LARGE_WEIGHT_COUNT
+        return not is_large and self._cost(leader) > _RUN_OVERHEAD_SECONDS + _WORKER_TRIP_SECONDS
+
+    def _add_worthwhile_sizes(self, build: Build, winner: Trial) -> None:
+        """Adds each larger batch size for as long as that lowers the time for a sample."""
+        for size in _CPU_BATCH_SIZES if self._on_cpu else _GPU_BATCH_SIZES:
+            largest = max(build.seconds)
+            if self._on_cpu and build.seconds[largest] > _WORTH_BATCHING_SECONDS:
+                return
+            try:
+                recipe, executable = self._compile_batch(winner, size)
+            except LoadError as error:
+                log.info("Model %r is not batched further. %s", self._program.model, error)
+                return
+            seconds = _seconds(executable, self._probe(size)) + _overhead(executable)
+            if seconds / size * _MIN_BATCH_GAIN > build.seconds[largest] / largest:
+                return
+            build.recipes[size] = recipe
+            build.seconds[size] = seconds
+
+    def _compile_batch(self, single: Trial, size: int) -> tuple[Any, Executable]:
+        """Raises `LoadError` unless each sample gets the answer that it would get alone."""
+        assert single.executable
+        probe = self._probe(size)
         try:
-            executable = ENGINES[engine := remembered.decode()](program, plain, probe)
-            _winners[program.structure, setting] = engine
-            return engine, executable
+            recipe, executable = self._compile(single.engine, size)
+            together = _both_signs(executable, probe)
         except Exception as error:
-            log.warning(
-                "Model %r: the last winner no longer builds (%s).", program.model, cause(error)
-            )
+            raise LoadError(f"It does not run at batch size {size}: {cause(error)}") from None
+        for row in (0, size - 1):
+            alone = _both_signs(single.executable, [array[row : row + 1] for array in probe])
+            batched = [array[:, row : row + 1] for array in together]
+            if difference(batched, alone) > _BATCH_TOLERANCE:
+                raise LoadError(f"At batch size {size}, a sample's answer depends on the others.")
+        return recipe, executable
 
-    favourite = _winners.get((program.structure, setting))
-    trials = run_trials(program, plain, probe, [favourite]) if favourite else []
-    if not trials or trials[0].failure:
-        trials += _race(
-            program, plain, probe, [engine for engine in engines if engine != favourite]
-        )
-    for trial in trials:
-        outcome = trial.failure or f"{trial.seconds * 1000:.2f} ms"
-        log.info("Model %r on %s: %s", program.model, trial.engine, outcome)
-    xla_factor = 0 if is_accelerator(program.device) else _XLA_HANDICAP
-    winner = min(
-        trials,
-        key=lambda one: (
-            bool(one.failure),
-            one.seconds * (xla_factor if one.engine == "xla" else 1),
-        ),
-    )
-    if winner.executable is None:
-        raise LoadError(
-            f"The engine {winner.engine!r} cannot run it: {winner.failure}. Leave `engine` unset."
-        )
-    if not any(trial.may_succeed_later for trial in trials):
-        _winners[program.structure, setting] = winner.engine
-        # Where LiteRT lost a slow race, the machine was probably busy. So the next start races again.
-        beaten = any(
-            trial.engine == "litert" and trial.executable and trial is not winner
-            for trial in trials
-        )
-        if not (beaten and winner.seconds > _WORTH_BATCHING_SECONDS):
-            cache.write(winner.engine.encode(), program.key, setting)
-    return winner.engine, winner.executable
+    def _copies_from(self, winner: Trial) -> int:
+        """The number of samples from which copies with few threads each finish sooner."""
+        threads = self._wishes.threads or 1
+        copy = winner.engine.load(winner.recipe, Local(self._plain), threads, copies=1)
+        return max(math.ceil(_seconds(copy, self._probe(1)) / winner.seconds), 2)
+
+    def _compile(self, engine: Engine, size: int) -> tuple[Any, Executable]:
+        recipe = engine.compile(self._plain, self._probe(size))
+        return recipe, engine.load(recipe, Local(self._plain), self._wishes.threads, copies=1)
+
+    def _probe(self, size: int) -> list[Array]:
+        return self._program.probe(size, self._shapes)
 
 
-def _race(
-    program: Program, plain: PlainGraph, probe: list[Array], engines: list[str]
-) -> list[Trial]:
-    """XLA wins by saving dispatches. So a large network that LiteRT leads on is spared its time and memory."""
-    trials = _rematched(
-        run_trials(program, plain, probe, [one for one in engines if one != "xla"]), probe
-    )
-    leader = min(trials, key=lambda trial: trial.seconds, default=None)
-    is_large = weight_count(program.halves.weights) > _LARGE_WEIGHT_COUNT
-    if "xla" not in engines or (
-        is_large and leader and leader.engine == "litert" and leader.executable
-    ):
-        return trials
-    return _rematched(trials + run_trials(program, plain, probe, ["xla"]), probe)
+def _comparable(executable: Executable | PlainGraph, probe: list[Array]) -> list[Array]:
+    """The cut and the outputs. Maps are left out, since rounding flips a deep head's ReLUs."""
+    cut = executable.trunk(probe)
+    if isinstance(cut, Local):
+        cut = cut.value
+    return [*cut, *executable.answer(probe, sample_questions(1)).outputs]
 
 
-def _rematched(trials: list[Trial], probe: list[Array]) -> list[Trial]:
-    """LiteRT's threads move in step, so a busy core hurts it most. If it lost a slow race, all run again in turns."""
-    timed = {trial.engine: trial for trial in trials if trial.executable}
-    for _ in range(_REMATCHES if "litert" in timed else 0):
-        leader = min(timed.values(), key=lambda trial: trial.seconds)
-        if leader.engine == "litert" or leader.seconds < _WORTH_BATCHING_SECONDS:
-            break
-        for trial in (timed["litert"], leader):
-            assert trial.executable
-            timed[trial.engine] = replace(
-                trial, seconds=min(trial.seconds, _seconds(trial.executable, probe))
-            )
-    return [timed.get(trial.engine, trial) for trial in trials]
-
-
-def _add_batch_size(
-    choice: Choice, program: Program, plain: PlainGraph, probe: list[Array]
-) -> bool:
-    """Keeps a size only if it is faster, and if no sample's answer depends on the others."""
+def _both_signs(executable: Executable, probe: list[Array]) -> list[Array]:
+    """Each result as (sign, batch, ...), since the map of one sign may be blank."""
     size = len(probe[0])
-    try:
-        executable = ENGINES[choice.engine](program, plain, probe)
-        together = [executable.answer(probe, sample_questions(size, sign)) for sign in (1, -1)]
-    except Exception as error:
-        log.info("Model %r does not run at batch size %d: %s", program.model, size, cause(error))
-        return False
-    for row in (0, size - 1):
-        sample = [array[row : row + 1] for array in probe]
-        alone = [
-            choice.executables[1].answer(sample, sample_questions(1, sign)) for sign in (1, -1)
-        ]
-        batched = [
-            np.stack([one[row : row + 1] for one in pair]) for pair in zip(*together, strict=True)
-        ]
-        if difference(batched, [np.stack(pair) for pair in zip(*alone, strict=True)]) > 5e-5:
-            return False
-    seconds = _seconds(executable, probe) + RUN_OVERHEAD_SECONDS
-    largest = max(choice.seconds)
-    if seconds / size * _MIN_BATCH_GAIN > choice.seconds[largest] / largest:
-        return False
-    choice.executables[size], choice.seconds[size] = executable, seconds
-    return True
-
-
-def _side_by_side(
-    program: Program, plain: PlainGraph, probe: list[Array], seconds: float
-) -> SideBySide | None:
-    """Each copy packs its own weights, so a large network gets none."""
-    cores, most = (
-        loky.cpu_count(),
-        _COPIED_WEIGHT_COUNT // max(weight_count(program.halves.weights), 1),
-    )
-    threads = math.ceil(cores / max(most, 1))
-    if (copies := cores // threads) < 2:
-        return None
-    try:
-        executable = litert.build(program, plain, probe, copies)
-    except Exception as error:
-        log.info("Model %r does not run side by side: %s", program.model, cause(error))
-        return None
-    worth_from = max(math.ceil(_seconds(executable, probe) / seconds), 2)
-    return SideBySide(executable, copies, min(worth_from, copies))
-
-
-def _comparable(executable: Executable, probe: list[Array]) -> list[Array]:
-    """The cut and the outputs. Maps are left out: behind a deep head, rounding flips ReLUs and moves them."""
-    return [*executable.trunk(probe), *executable.answer(probe, sample_questions(1))[3:]]
+    positive = executable.answer(probe, sample_questions(size, 1)).as_list()
+    negative = executable.answer(probe, sample_questions(size, -1)).as_list()
+    return [np.stack(pair) for pair in zip(positive, negative, strict=True)]
 
 
 def _seconds(executable: Executable, probe: list[Array]) -> float:
@@ -279,5 +264,7 @@ def _seconds(executable: Executable, probe: list[Array]) -> float:
     return best_seconds(lambda: executable.answer(probe, questions))
 
 
-def _machine() -> tuple[object, ...]:
-    return platform.machine(), loky.cpu_count(), np.show_config("dicts")["SIMD Extensions"]
+def _overhead(executable: Executable) -> float:
+    if executable.in_worker:
+        return _RUN_OVERHEAD_SECONDS + _WORKER_TRIP_SECONDS
+    return _RUN_OVERHEAD_SECONDS

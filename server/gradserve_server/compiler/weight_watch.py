@@ -8,7 +8,7 @@ import keras
 import tensorflow as tf
 
 from gradserve_server.compiler.graph.tables import as_bytes
-from gradserve_server.engines.reference import Function, traced
+from gradserve_server.engines.functions import Function, traced
 from gradserve_server.private.keras import all_layers, is_layer
 from gradserve_server.private.tensorflow import is_lookup_table
 

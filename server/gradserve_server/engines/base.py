@@ -1,143 +1,154 @@
-"""What an engine is given, and what it must offer."""
+"""What an engine must offer, and what its runs return."""
 
-import math
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
-import tensorflow as tf
 
 from gradserve.results import Array
-from gradserve_server.compiler.scores import Question
+from gradserve_server.cam.tasks import Question
+from gradserve_server.processes.residents import Resident
 
-Cut = Sequence[Any]
-"""The layer's activations, and whatever else the head reads: arrays, or tensors on the device."""
-Head = Callable[[Cut, Array, bool], list[Any]]
-"""From a cut and questions to the answers and then, if asked, the three views."""
-VIEWS = 3
+Cut = Any
+"""The layer's activations and whatever else the head reads, in the form that the trunk gave."""
+
 _TIMING_SECONDS = 0.05
-_TIMING_RUNS = range(3, 100)
+_FEWEST_TIMED_RUNS, _MOST_TIMED_RUNS = 3, 100
 _HEAD_TOLERANCE = 5e-5
 
 
-class Halves(Protocol):
-    """A model cut at one layer, as functions that add ops to whatever is being traced."""
+class Views(NamedTuple):
+    """What the methods that are not in the head work from."""
 
-    def trunk(self, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        """From the inputs to the cut. If the model has guarded lookups, their stray ids come last."""
+    reached: Array
+    """1 at the positions that are not masked: (batch, position), or (batch, 1) if all are."""
+    activations: Array
+    gradients: Array
+    """Both (batch, position, channel)."""
 
-    def head(
-        self,
-        cut: Cut,
-        questions: tf.Tensor,
-        mask: tf.Tensor | None = None,
-        vector: tf.Tensor | None = None,
-    ) -> list[tf.Tensor]:
-        """Returns the answers, and then the views.
 
-        The answers are Grad-CAM's maps, (target, score, whether there is no gradient, stray ids...), the ranking and
-        every output. The views are 1 at the positions that are not masked, as (batch, position or 1), and the
-        activations and their gradients, as (batch, position, channel).
-        """
+VIEW_COUNT = len(Views._fields)
 
-    def ablated(
-        self, cut: Cut, question: tf.Tensor, mask: tf.Tensor, vector: tf.Tensor, dropped: tf.Tensor
-    ) -> tf.Tensor:
-        """One sample's score once for each row of `dropped`, which is 1 at the channels to zero."""
+
+class HeadResults(NamedTuple):
+    """What a head computes. Each array has the batch as its first axis."""
+
+    maps: Array
+    """Grad-CAM's, at the layer's resolution."""
+    summary: Array
+    """Rows of the target, the score, whether there is no gradient, and any stray ids."""
+    ranking: Array
+    """Higher for a better class."""
+    outputs: list[Array]
+    views: Views | None = None
+
+    @classmethod
+    def from_list(cls, arrays: Sequence[Array], has_views: bool) -> "HeadResults":
+        """Names the results of a graph, which are a flat list."""
+        maps, summary, ranking, *rest = arrays
+        if not has_views:
+            return cls(maps, summary, ranking, rest)
+        return cls(maps, summary, ranking, rest[:-VIEW_COUNT], Views(*rest[-VIEW_COUNT:]))
+
+    def as_list(self) -> list[Array]:
+        return [self.maps, self.summary, self.ranking, *self.outputs, *(self.views or ())]
 
     @property
-    def weights(self) -> list[Any]:
-        """All that differs between two trainings of one architecture."""
-
-    def with_weights(self, weights: Sequence[Any]) -> "Halves": ...
+    def targets(self) -> Array:
+        return self.summary[:, 0]
 
 
-@dataclass(frozen=True)
-class Program:
-    model: str
-    key: str
-    """Differs between any two programs that could give different answers."""
-    trunk_key: str
-    """The same for each output that is explained at one layer."""
-    structure: str
-    """The same for programs that differ only in their weights."""
-    device: str
-    inputs: list[tf.TensorSpec]
-    mask: tf.TensorSpec
-    channels: int
-    head_growth: float
-    """How many values the head computes for each value of the cut."""
-    halves: Halves
+Head = Callable[[Cut, Array, bool], HeadResults]
 
 
-@dataclass(frozen=True)
-class Executable:
-    """A program built for one engine. Threads may share it."""
+class Executable(Protocol):
+    """A route that is ready to run at one batch size. Threads may share it."""
 
-    trunk: Callable[[list[Array]], Cut]
-    head: Head
-    fused: Callable[[list[Array], Array], list[Array]] | None = None
-    """Both at once, where that is faster."""
-    may_wait: bool = True
-    """Whether it uses TensorFlow's threads, which another model or an ablation can keep busy."""
+    @property
+    def in_worker(self) -> bool:
+        """Whether any of it runs on TensorFlow, and so may wait behind other models."""
 
-    def answer(self, inputs: list[Array], questions: Array) -> list[Array]:
-        return (
-            self.fused(inputs, questions)
-            if self.fused
-            else self.head(self.trunk(inputs), questions, False)
-        )
+    def warm(self) -> None:
+        """Does whatever the first run would otherwise have to."""
 
+    def answer(self, inputs: list[Array], questions: Array) -> HeadResults:
+        """Runs the trunk and the head."""
 
-def questions_spec(batch: int | None) -> tf.TensorSpec:
-    return tf.TensorSpec((batch, len(Question._fields)))
+    def trunk(self, inputs: list[Array]) -> Cut: ...
+
+    def head(self, cut: Cut, questions: Array, views: bool) -> HeadResults: ...
 
 
-def specs_of(tensors: Sequence[Any]) -> list[tf.TensorSpec]:
-    return [tf.TensorSpec(one.shape, one.dtype) for one in tensors]
+@dataclass
+class Engine:
+    """A way to run models, and what it costs."""
 
+    name: str
+    in_worker: bool
+    """Whether it needs TensorFlow, and so a process of its own and a trip there for each run."""
+    runs_on_accelerators: bool
+    handicap: float
+    """On a CPU, its time is multiplied by this before engines are compared."""
+    is_slow_to_build: bool = False
+    """If so, it is the choice on an accelerator, and on a CPU is tried only where it could win."""
 
-def weight_count(weights: Iterable[Any]) -> int:
-    return sum(math.prod(weight.shape) for weight in weights)
+    def compile(self, plain: Any, probe: list[Array]) -> Any:
+        """Returns a recipe for the shapes of `probe`, as plain data. `plain` is a `PlainGraph`."""
+        raise NotImplementedError
+
+    def load(self, recipe: Any, plain: Resident, threads: int | None, copies: int) -> Executable:
+        """Makes a recipe ready for `copies` callers at once. None leaves the threads to it."""
+        raise NotImplementedError
+
+    def entries(self, recipe: Any) -> list[str]:
+        """The cache entries that a recipe needs."""
+        return []
 
 
 def sample_questions(count: int, sign: float = 1) -> Array:
-    return np.tile(np.array(Question(0, sign, 0, False), np.float32), (count, 1))
+    """Questions for a trial run."""
+    question = Question(target=0, logit_weight=sign, output_weight=0, normalize=False)
+    return np.tile(np.array(question, np.float32), (count, 1))
 
 
 def best_seconds(run: Callable[[], object]) -> float:
     """The shortest of several runs, since other work on the machine only ever adds time."""
     times: list[float] = []
-    while len(times) < _TIMING_RUNS.start or (
-        sum(times) < _TIMING_SECONDS and len(times) < _TIMING_RUNS.stop
-    ):
+    while len(times) < _MOST_TIMED_RUNS:
         start = time.perf_counter()
         run()
         times.append(time.perf_counter() - start)
+        if len(times) >= _FEWEST_TIMED_RUNS and sum(times) >= _TIMING_SECONDS:
+            break
     return min(times)
 
 
-def heads_agree(one: Head, other: Head, cut: Cut, batch: int) -> bool:
-    """Compares maps and gradients from the same activations, for both signs, since one sign's map may be blank."""
+def heads_agree(head: Head, reference: Head, cut: Cut, batch: int) -> bool:
+    """Compares maps and gradients from the same activations."""
 
-    def findings(head: Head) -> list[Array]:
-        positive, negative = (head(cut, sample_questions(batch, sign), True) for sign in (1, -1))
-        return [np.stack([positive[0], negative[0]]), positive[-1]]
+    def findings(run: Head) -> list[Array]:
+        # Both signs, since one sign's map may be blank.
+        positive = run(cut, sample_questions(batch, 1), True)
+        negative = run(cut, sample_questions(batch, -1), True)
+        assert positive.views
+        return [np.stack([positive.maps, negative.maps]), positive.views.gradients]
 
-    return difference(findings(one), findings(other)) <= _HEAD_TOLERANCE
+    return difference(findings(head), findings(reference)) <= _HEAD_TOLERANCE
 
 
 def difference(actual: Sequence[Any], expected: Sequence[Any]) -> float:
     """The largest error in any tensor, relative to that tensor's largest value."""
     worst = 0.0
-    for one, other in zip(actual, expected, strict=True):
-        got, wanted = np.asarray(one, np.float64), np.asarray(other, np.float64)
-        if got.shape != wanted.shape or not np.array_equal(
-            np.isfinite(got), finite := np.isfinite(wanted)
-        ):
+    for actual_tensor, expected_tensor in zip(actual, expected, strict=True):
+        got = np.asarray(actual_tensor, np.float64)
+        wanted = np.asarray(expected_tensor, np.float64)
+        finite = np.isfinite(wanted)
+        if got.shape != wanted.shape or not np.array_equal(np.isfinite(got), finite):
             return np.inf
-        if error := np.abs(got[finite] - wanted[finite]).max(initial=0):
-            worst = max(worst, error / max(np.abs(wanted[finite]).max(), np.abs(got[finite]).max()))
+        error = np.abs(got[finite] - wanted[finite]).max(initial=0)
+        if error:
+            largest = max(np.abs(wanted[finite]).max(), np.abs(got[finite]).max())
+            worst = max(worst, error / largest)
     return float(worst)

@@ -1,88 +1,194 @@
-"""A disposable folder of converted models and race results."""
+"""A disposable folder of what the compiler has made: descriptions, graphs, engines and timings.
 
+Each entry is a file, with its checksum in a second one. Where the folder cannot be written to,
+new entries go to a spare folder that lasts as long as the server.
+"""
+
+import atexit
 import contextlib
 import functools
 import hashlib
+import importlib.metadata
 import logging
 import os
+import pickle
+import shutil
+import tempfile
+import time
 import uuid
 import zlib
-from importlib.metadata import version
+from collections.abc import Callable
 from pathlib import Path
+from typing import IO, Any, TypeVar
 
 import platformdirs
 
+from gradserve_server.errors import LoadError
+from gradserve_server.processes.notices import notify
+
 _MAX_BYTES = 4 * 2**30
-_CHECKSUM_BYTES = 4
-_LIBRARIES = ("ai-edge-litert", "keras", "tensorflow", "tf-keras")
+_SAFE_SECONDS = 3600  # A newer entry may belong to a load that is under way.
+_BLOCK_BYTES = 2**20
+_LIBRARIES = ("ai-edge-litert", "keras", "keras-hub", "numpy", "tensorflow", "tf-keras")
+# The parts of gradserve that decide what an entry holds, or whose classes it holds.
+_SOURCES = ("cam", "compiler", "engines", "geometry", "private", "description.py", "settings.py")
+_SPARE_VARIABLE = "_GRADSERVE_SPARE_CACHE"
+
+_T = TypeVar("_T")
+_own_spare = Path(tempfile.gettempdir(), f"gradserve-{uuid.uuid4().hex}")
 
 log = logging.getLogger(__name__)
 
 
+class Entry:
+    """An entry that is whole. It stays readable at `path` even if the cache is deleted."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+        self.path = Path(f"/proc/{os.getpid()}/fd/{file.fileno()}")
+        self.size = os.fstat(file.fileno()).st_size
+
+    def __del__(self) -> None:
+        self._file.close()
+
+
 def folder() -> Path:
-    return (
-        Path(os.environ.get("GRADSERVE_CACHE") or platformdirs.user_cache_path("gradserve"))
-        / "engines"
-    )
+    root = os.environ.get("GRADSERVE_CACHE") or platformdirs.user_cache_path("gradserve")
+    return Path(root) / "engines"
 
 
-def read(*key: object) -> bytes | None:
-    """Returns None for an entry that is missing or damaged."""
-    path = _path(key)
+def child_environment() -> dict[str, str]:
+    """The variables with which a child process shares this one's spare folder."""
+    return {_SPARE_VARIABLE: str(_spare())}
+
+
+@atexit.register
+def remove_spare() -> None:
+    shutil.rmtree(_own_spare, ignore_errors=True)
+
+
+def name_for(*key: object) -> str:
+    """The name of the entry for a key, under these versions of the software."""
+    return hashlib.sha256(repr((key, _software())).encode()).hexdigest()
+
+
+def find(name: str) -> Entry | None:
+    """None if the entry is missing or damaged."""
+    for place in (folder(), _spare()):
+        with contextlib.suppress(OSError):
+            entry = Entry((place / f"{name}.entry").open("rb"))
+            if _checksum(entry.path) == (place / f"{name}.sum").read_bytes():
+                with contextlib.suppress(OSError):  # A read-only cache still serves.
+                    os.utime(entry.path)
+                return entry
+    return None
+
+
+def require(name: str) -> Entry:
+    entry = find(name)
+    if entry is None:
+        raise LoadError(f"The cache {str(folder())!r} lost an entry while the model loaded.")
+    return entry
+
+
+def store(name: str, write: Callable[[Path], object]) -> None:
+    """Makes an entry of the file that `write` creates at the path that it is given."""
     try:
-        with path.open("rb") as file:
-            checksum, content = file.read(_CHECKSUM_BYTES), file.read()
-    except OSError:
-        return None
-    with contextlib.suppress(OSError):  # A read-only cache still serves.
-        os.utime(path)
-    return content if _checksum(content) == checksum else None
-
-
-def write(content: bytes, *key: object) -> None:
-    partial = folder() / f"{uuid.uuid4().hex}.entry"
-    try:
-        folder().mkdir(parents=True, exist_ok=True)
-        with partial.open("wb") as file:
-            file.writelines([_checksum(content), content])
-        partial.replace(_path(key))
+        _store_in(folder(), name, write)
         _drop_least_recently_used()
     except OSError as error:
-        _warn_once(folder(), error.strerror)
-        with contextlib.suppress(OSError):
-            partial.unlink()
+        notify(warn_unwritable, str(folder()), error.strerror)
+        try:
+            _spare().mkdir(mode=0o700, exist_ok=True)
+            _store_in(_spare(), name, write)
+        except OSError as spare_error:
+            raise LoadError(
+                f"Cannot write to the engine cache, nor to {str(_spare().parent)!r}: "
+                f"{spare_error.strerror}. Set GRADSERVE_CACHE to a writable folder."
+            ) from None
 
 
-def _checksum(content: bytes) -> bytes:
-    return zlib.crc32(content).to_bytes(_CHECKSUM_BYTES)
+def read_value(name: str) -> Any:
+    """What `write_value` stored, or None."""
+    entry = find(name)
+    return None if entry is None else pickle.loads(entry.path.read_bytes())
+
+
+def write_value(name: str, value: object) -> None:
+    def write(path: Path) -> None:
+        with path.open("wb") as file:
+            pickle.dump(value, file, protocol=5)
+
+    store(name, write)
+
+
+def remembered(key: object, work_out: Callable[[], _T]) -> _T:
+    """The value that is stored for a key, after working it out if there is none."""
+    name = name_for(key)
+    value = read_value(name)
+    if value is None:
+        value = work_out()
+        write_value(name, value)
+    return value
 
 
 @functools.cache
-def _warn_once(where: Path, reason: str | None) -> None:
+def warn_unwritable(where: str, reason: str | None) -> None:
     log.warning(
         "Cannot write to the engine cache %r: %s. Set GRADSERVE_CACHE to a writable folder.",
-        str(where),
+        where,
         reason,
     )
 
 
+def _spare() -> Path:
+    return Path(os.environ.get(_SPARE_VARIABLE, _own_spare))
+
+
+def _store_in(place: Path, name: str, write: Callable[[Path], object]) -> None:
+    """Readers see an entry whole or not at all."""
+    place.mkdir(parents=True, exist_ok=True)
+    partial = place / f"{uuid.uuid4().hex}.entry"
+    try:
+        partial.touch()  # Fails here, plainly, where `write` might not say why.
+        partial.unlink()
+        write(partial)
+        (place / f"{name}.sum").write_bytes(_checksum(partial))
+        partial.replace(place / f"{name}.entry")
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+
+
+def _checksum(path: Path) -> bytes:
+    checksum = 0
+    with path.open("rb") as file:
+        for block in iter(functools.partial(file.read, _BLOCK_BYTES), b""):
+            checksum = zlib.crc32(block, checksum)
+    return checksum.to_bytes(4)
+
+
 def _drop_least_recently_used() -> None:
-    entries = [(path.stat(), path) for path in folder().glob("*.entry")]
+    entries = []
+    for path in folder().glob("*.entry"):
+        with contextlib.suppress(FileNotFoundError):  # Another process has just moved it.
+            entries.append((path.stat(), path))
     kept = 0
     for status, path in sorted(entries, key=lambda entry: -entry[0].st_mtime):
         kept += status.st_size
-        if kept > _MAX_BYTES:
+        if kept > _MAX_BYTES and status.st_mtime < time.time() - _SAFE_SECONDS:
             path.unlink(missing_ok=True)
-
-
-def _path(key: tuple[object, ...]) -> Path:
-    return folder() / f"{hashlib.sha256(repr((key, _software())).encode()).hexdigest()}.entry"
+            path.with_suffix(".sum").unlink(missing_ok=True)
 
 
 @functools.cache
 def _software() -> str:
     """Covers our own source too, so that an upgrade never runs the maths of the version before."""
-    digest = hashlib.sha256(repr([version(name) for name in _LIBRARIES]).encode())
-    for source in sorted(Path(__file__).parents[1].rglob("*.py")):
-        digest.update(source.read_bytes())
+    versions = [importlib.metadata.version(name) for name in _LIBRARIES]
+    digest = hashlib.sha256(repr(versions).encode())
+    package = Path(__file__).parents[1]
+    for part in _SOURCES:
+        files = [package / part] if part.endswith(".py") else sorted((package / part).rglob("*.py"))
+        for file in files:
+            digest.update(file.read_bytes())
     return digest.hexdigest()

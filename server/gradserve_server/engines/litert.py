@@ -1,158 +1,167 @@
-"""The LiteRT engine: the trunk, and the head too where that converts and agrees with TensorFlow's."""
+"""The LiteRT engine: the trunk, and the head too where that converts and gives the same maps."""
 
 import contextlib
-import math
+import platform
 import queue
-import tempfile
-from collections.abc import Callable, Sequence
-from pathlib import Path
-from typing import Any
+import threading
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
-import loky
-import tensorflow as tf
-from ai_edge_litert.interpreter import Interpreter
+import numpy as np
 
 from gradserve.results import Array
-from gradserve_server import memory, metrics
-from gradserve_server.compiler.graph.flattening import flatten
-from gradserve_server.compiler.lowering.conversion import Unconvertible, convert
+from gradserve_server import cores
 from gradserve_server.engines import cache
 from gradserve_server.engines.base import (
-    VIEWS,
+    VIEW_COUNT,
     Cut,
+    Engine,
     Executable,
-    Program,
+    HeadResults,
     best_seconds,
     heads_agree,
-    questions_spec,
     sample_questions,
-    specs_of,
-    weight_count,
 )
-from gradserve_server.engines.reference import PlainGraph
+from gradserve_server.engines.litert_runtime import Network
+from gradserve_server.errors import Unconvertible
+from gradserve_server.processes.residents import Resident
 
 _WORTH_THREADS_SECONDS, _WORTH_THREADS_BYTES = 0.002, 2**22
-_WORTH_A_FILE_BYTES = 2**22
-# Converting a head takes twenty times its size in memory, and a large one runs almost as fast in TensorFlow.
-_MOST_HEAD_WEIGHTS = 2**25
-_REFUSED = b"refused:"
 
 
-class Model:
-    """Interpreters of one converted model. Each serves one caller at a time."""
+class Half(NamedTuple):
+    """A converted trunk or head."""
 
-    def __init__(self, content: bytes, threads: int, copies: int = 1) -> None:
-        self._free: queue.SimpleQueue[Interpreter] = queue.SimpleQueue()
-        for interpreter in _load(content, threads, copies):
-            self._free.put(interpreter)
-        self._inputs = [details["index"] for details in interpreter.get_input_details()]
-        self._outputs = [details["index"] for details in interpreter.get_output_details()]
-        self._reported: dict[Interpreter, str] = {}
+    entry: str
+    is_threaded: bool
+    """Whether it runs sooner on all of the cores than on one."""
 
-    def run(self, arguments: Sequence[Array], skipped_outputs: int = 0) -> list[Array]:
-        interpreter = self._free.get()
+
+class Recipe(NamedTuple):
+    """The halves of a route. Without a head, TensorFlow's follows the trunk."""
+
+    trunk: Half
+    head: Half | None
+    result_count: int
+
+
+class Networks:
+    """Copies of one converted model, made as callers need them. They share its weights."""
+
+    def __init__(self, entry: str, threads: int, copies: int = 1) -> None:
+        self._model = cache.require(entry)
+        self._weights = _packed_weights(entry, self._model)
+        self._threads = threads
+        self._free: queue.SimpleQueue[Network] = queue.SimpleQueue()
+        self._unmade = threading.Semaphore(copies)
+        if copies == 1:
+            self._free.put(self._take())
+
+    def run(self, arguments: Sequence[Array], count: int | None = None) -> list[Array]:
+        """Returns the first `count` results, or all."""
+        network = self._take()
         try:
-            for index, argument in zip(self._inputs, arguments, strict=True):
-                interpreter.set_tensor(index, argument)
-            interpreter.invoke()
-            return [
-                interpreter.get_tensor(index) for index in self._outputs[: -skipped_outputs or None]
-            ]
-        except RuntimeError as error:
-            # An interpreter's message starts with all of its earlier failures, which were other callers'.
-            earlier = self._reported.get(interpreter, "")
-            self._reported[interpreter] = str(error)
-            raise RuntimeError(str(error).removeprefix(earlier) or str(error)) from None
+            return network.run(arguments, count)
         finally:
-            self._free.put(interpreter)
+            self._free.put(network)
 
-    def head(self, cut: Cut, questions: Array, views: bool) -> list[Any]:
-        return self.run([*cut, questions], 0 if views else VIEWS)
-
-
-def _load(content: bytes, threads: int, copies: int) -> list[Interpreter]:
-    """XNNPACK copies the weights as it packs them. From a file, the originals can then leave memory."""
-
-    def allocated(**source: Any) -> Interpreter:
-        (interpreter := Interpreter(**source, num_threads=threads)).allocate_tensors()
-        return interpreter
-
-    if len(content) > _WORTH_A_FILE_BYTES:
-        with (
-            contextlib.suppress(OSError),
-            tempfile.NamedTemporaryFile(dir=cache.folder(), suffix=".entry") as file,
-        ):
-            file.write(content)
-            file.flush()
-            interpreters = [allocated(model_path=file.name) for _ in range(copies)]
-            memory.release_mapped_pages(Path(file.name))
-            return interpreters
-    return [allocated(model_content=content) for _ in range(copies)]
+    def _take(self) -> Network:
+        if self._free.empty() and self._unmade.acquire(blocking=False):
+            try:
+                return Network(self._model.path, self._weights.path, self._threads)
+            except BaseException:
+                self._unmade.release()
+                raise
+        return self._free.get()
 
 
-def build(program: Program, plain: PlainGraph, probe: list[Array], copies: int = 1) -> Executable:
-    """Builds for the shapes of `probe`, batch axis included. Several copies divide the cores between them."""
+class LiteRtExecutable:
+    """A route on LiteRT."""
 
-    def model(content: bytes, arguments: list[Array]) -> Model:
-        return (
-            _fastest(content, arguments)
-            if copies == 1
-            else Model(content, loky.cpu_count() // copies, copies)
-        )
+    def __init__(self, recipe: Recipe, plain: Resident, threads: int | None, copies: int) -> None:
+        def loaded(half: Half) -> Networks:
+            own_choice = cores.available() if half.is_threaded else 1
+            return Networks(half.entry, threads or own_choice, copies)
 
-    halves, batch = program.halves, len(probe[0])
-    content = _converted(
-        program, program.trunk_key, lambda *inputs: halves.trunk(inputs), specs_of(probe)
-    )
-    trunk = model(content, probe)
-    cut = trunk.run(probe)
-    with contextlib.suppress(Unconvertible, RuntimeError, ValueError):
-        signature = [*specs_of(cut), questions_spec(batch)]
-        content = _converted(
-            program,
-            program.key,
-            lambda *inputs: halves.head(inputs[:-1], inputs[-1]),
-            signature,
-            _MOST_HEAD_WEIGHTS,
-        )
-        head = model(content, [*cut, sample_questions(batch)])
-        if heads_agree(head.head, plain.head, cut, batch):
-            return Executable(trunk.run, head.head, may_wait=False)
-    return Executable(trunk.run, plain.head)
+        self._trunk = loaded(recipe.trunk)
+        self._head = loaded(recipe.head) if recipe.head else None
+        self._result_count = recipe.result_count
+        self._plain = plain
+        self.in_worker = recipe.head is None
 
+    def warm(self) -> None:
+        pass
 
-def _converted(
-    program: Program,
-    key: str,
-    body: Callable[..., Any],
-    signature: list[tf.TensorSpec],
-    most_weights: float = math.inf,
-) -> bytes:
-    if (content := cache.read(key, signature)) is None:
-        function = tf.function(body, autograph=False).get_concrete_function(*signature)
-        graph = flatten(function, program.device)
-        try:
-            if weight_count(graph.weights.values()) > most_weights:
-                raise Unconvertible("it has too many weights")
-            content = convert(graph, signature)
-        except Unconvertible as error:
-            content = _REFUSED + str(error).encode()
-        cache.write(content, key, signature)
-    if content.startswith(_REFUSED):
-        raise Unconvertible(content.removeprefix(_REFUSED).decode())
-    metrics.COMPILATIONS.labels(program.model, "litert").inc()
-    return content
+    def answer(self, inputs: list[Array], questions: Array) -> HeadResults:
+        return self.head(self._trunk.run(inputs), questions, False)
+
+    def trunk(self, inputs: list[Array]) -> Cut:
+        return self._trunk.run(inputs)
+
+    def head(self, cut: Cut, questions: Array, views: bool) -> HeadResults:
+        if self._head is None:
+            return self._plain.call("head", cut, questions, views)
+        count = self._result_count + VIEW_COUNT if views else self._result_count
+        return HeadResults.from_list(self._head.run([*cut, questions], count), views)
 
 
-def _fastest(content: bytes, arguments: list[Array]) -> Model:
-    parallel = Model(content, loky.cpu_count())
-    # Timed alone, many weights would stay in the processor's cache. In service, each core fetches its share of them.
-    if len(content) > _WORTH_THREADS_BYTES:
-        return parallel
-    if (seconds := best_seconds(lambda: parallel.run(arguments))) > _WORTH_THREADS_SECONDS:
-        return parallel
+class LiteRt(Engine):
+    """XNNPACK on the CPU, in the server's own process."""
+
+    def __init__(self) -> None:
+        super().__init__("litert", in_worker=False, runs_on_accelerators=False, handicap=1)
+
+    def compile(self, plain: Any, probe: list[Array]) -> Recipe:
+        program = plain.program
+        trunk = _half(program.export_trunk(probe), probe, (program.structure, "trunk"))
+        cut = Networks(trunk.entry, cores.available()).run(probe)
+        arguments = [*cut, sample_questions(len(probe[0]))]
+        with contextlib.suppress(Unconvertible, RuntimeError, ValueError):
+            entry = program.export_head(arguments)
+            networks = Networks(entry, cores.available())
+
+            def head(cut: Cut, questions: Array, views: bool) -> HeadResults:
+                return HeadResults.from_list(networks.run([*cut, questions]), has_views=True)
+
+            if heads_agree(head, plain.head, cut, len(probe[0])):
+                count = len(networks.run(arguments)) - VIEW_COUNT
+                return Recipe(trunk, _half(entry, arguments, (program.structure, "head")), count)
+        return Recipe(trunk, None, 0)
+
+    def load(self, recipe: Any, plain: Resident, threads: int | None, copies: int) -> Executable:
+        return LiteRtExecutable(recipe, plain, threads, copies)
+
+    def entries(self, recipe: Any) -> list[str]:
+        return [half.entry for half in (recipe.trunk, recipe.head) if half]
+
+
+def _half(entry: str, arguments: list[Array], key: object) -> Half:
+    """`key` is the same for every training of the model, so that a reload is not timed again."""
+    shapes = [array.shape for array in arguments]
+    is_threaded = cache.remembered((key, shapes, "threads"), lambda: _is_threaded(entry, arguments))
+    return Half(entry, is_threaded)
+
+
+def _is_threaded(entry: str, arguments: list[Array]) -> bool:
+    # Timed alone, many weights would stay in the processor's cache. In service, each core
+    # fetches its share of them.
+    if cache.require(entry).size > _WORTH_THREADS_BYTES:
+        return True
+    parallel = Networks(entry, cores.available())
+    seconds = best_seconds(lambda: parallel.run(arguments))
+    if seconds > _WORTH_THREADS_SECONDS:
+        return True
     # In a server the other cores are busy with the transport, so threads must win clearly.
-    serial = Model(content, 1)
-    return (
-        serial if best_seconds(lambda: serial.run(arguments)) < 1.5 * seconds + 0.0001 else parallel
-    )
+    serial = Networks(entry, 1)
+    return best_seconds(lambda: serial.run(arguments)) > 1.5 * seconds + 0.0001
+
+
+def _packed_weights(entry: str, model: cache.Entry) -> cache.Entry:
+    """A model's weights as XNNPACK packs them for this processor, which takes one load."""
+    processor = (platform.machine(), np.show_config("dicts")["SIMD Extensions"])
+    name = cache.name_for(entry, processor, "packed weights")
+    weights = cache.find(name)
+    if weights is None:
+        cache.store(name, lambda path: Network(model.path, path, 1))
+        weights = cache.require(name)
+    return weights

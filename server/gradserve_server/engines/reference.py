@@ -1,8 +1,9 @@
 """The plain graph: TensorFlow's own kernels."""
 
 import functools
-import json
-from collections.abc import Callable, Sequence
+import math
+import pkgutil
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,47 +11,48 @@ import tensorflow as tf
 
 from gradserve.results import Array
 from gradserve_server import metrics
-from gradserve_server.cam.methods import METHODS, rectify
 from gradserve_server.engines import cache
-from gradserve_server.engines.base import VIEWS, Cut, Executable, Program, questions_spec
+from gradserve_server.engines.base import Cut, HeadResults, difference, sample_questions
+from gradserve_server.engines.functions import Function, on_host, traced
+from gradserve_server.engines.program import Program, questions_spec
+from gradserve_server.errors import EngineFailure
+from gradserve_server.geometry.formulas import SampleShapes
+from gradserve_server.processes.notices import notify
 
 _NO_VECTOR = np.zeros((1, 1), np.float32)
-
-
-class Function:
-    """One concrete function on a device, with any weights as its last arguments. It is never traced again."""
-
-    def __init__(self, concrete: Any, device: str, weights: Sequence[tf.Tensor] = ()) -> None:
-        self.concrete, self._device = concrete, device
-        self.resident = [*weights, *concrete.captured_inputs]
-        # Calling `concrete` itself checks every argument in Python, which takes longer than a small model does.
-        self._call = concrete.inference_fn.call_flat
-
-    def __call__(self, *arguments: Any) -> list[tf.Tensor]:
-        with tf.device(self._device):
-            return list(self._call(*map(tf.convert_to_tensor, arguments), *self.resident))
-
-
-def traced(
-    body: Callable[..., Any], signature: Sequence[Any], device: str, *, xla: bool = False
-) -> Any:
-    with tf.device(device):
-        return tf.function(body, autograph=False, jit_compile=xla).get_concrete_function(*signature)
+_ABLATED_VALUES_PER_RUN = 2**23
+_MOST_ABLATED_ROWS = 256
+_ABLATION_COPIES = 4  # Of the activations: repeated, the mask in two layouts, and their product.
+_ABLATION_TOLERANCE = 1e-4
 
 
 class PlainGraph:
-    """The reference for the other engines, and the only one for any shape, for masks and for vectors.
+    """The reference for the other engines, and the only one for any shape, masks and ablation.
 
-    Each part is traced when it is first used.
+    Each part is traced when it is first used. Threads may share it.
     """
 
     def __init__(self, program: Program) -> None:
-        self._program, self._halves = program, program.halves
+        self.program = program
         self._no_mask = np.full([1] * program.mask.shape.rank, -1, np.float32)
 
-    @property
-    def executable(self) -> Executable:
-        return Executable(self.trunk, self.head)
+    def build(self, builder: str, batch: int, shapes: SampleShapes) -> Any:
+        """Builds the route on one of TensorFlow's engines, and runs it once."""
+        probe = self.program.probe(batch, shapes)
+        executable = pkgutil.resolve_name(builder)(self, probe)
+        executable.answer(probe, sample_questions(batch))
+        return executable
+
+    def warm(self, trunk: bool, ablation: bool) -> None:
+        """Traces the head, and those other parts that are asked for."""
+        if trunk:
+            self.answer(self.program.probe(1, None), sample_questions(1))
+        _ = self._head
+        if ablation:
+            _ = self._ablates_in_batches
+
+    def answer(self, inputs: list[Array], questions: Array) -> HeadResults:
+        return self.head(self.trunk(inputs), questions, False)
 
     def trunk(self, inputs: list[Array]) -> Cut:
         return self._trunk(*inputs)
@@ -62,86 +64,94 @@ class PlainGraph:
         views: bool,
         mask: Array | None = None,
         vector: Array | None = None,
-    ) -> list[Any]:
-        return answers_on_host(self._head(questions, *self._or_blanks(mask, vector), *cut), views)
+    ) -> HeadResults:
+        return on_host(self._head(questions, *self._or_blanks(mask, vector), *cut), views)
 
-    def ablated(
+    def on_device(self, cut: Cut) -> Cut:
+        """A cut that is to be used many times, copied to the device once."""
+        with tf.device(self.program.device):
+            return [tf.identity(tensor) for tensor in cut]
+
+    def ablated_scores(
+        self, cut: Cut, question: Array, mask: Array | None, vector: Array | None, first: int
+    ) -> Array:
+        """One sample's score without channel `first`, then the next, for as many as fit in a run.
+
+        Channel -1 is none, and so is any past the last. All runs have one size, and round alike.
+        """
+        values = sum(math.prod(tensor.shape) for tensor in cut)
+        values_per_row = max(values * (self.program.head_growth + _ABLATION_COPIES), 1)
+        rows = int(np.clip(_ABLATED_VALUES_PER_RUN // values_per_row, 1, _MOST_ABLATED_ROWS))
+        if not self._ablates_in_batches:
+            rows = 1
+        dropped = np.eye(rows, self.program.channels, first, np.float32)
+        return self._run_ablated(cut, question, mask, vector, dropped)
+
+    def _run_ablated(
         self, cut: Cut, question: Array, mask: Array | None, vector: Array | None, dropped: Array
     ) -> Array:
-        return self._ablated(question, *self._or_blanks(mask, vector), dropped, *cut)[0].numpy()
+        (scores,) = self._ablated(question, *self._or_blanks(mask, vector), dropped, *cut)
+        return scores.numpy()
 
-    @property
-    def resident(self) -> list[tf.Tensor]:
-        """The weights that the parts traced so far read."""
-        return [
-            one
-            for part in vars(self).values()
-            if isinstance(part, Function)
-            for one in part.resident
-        ]
-
-    def free_trunk(self) -> None:
-        vars(self).pop("_trunk", None)
+    @functools.cached_property
+    def _ablates_in_batches(self) -> bool:
+        """False for a head that has a fixed batch size or mixes its samples."""
+        cut = self.trunk(self.program.probe(1, None))
+        run = functools.partial(self._run_ablated, cut, sample_questions(1), None, None)
+        dropped = np.float32(np.arange(self.program.channels) % 3 < np.arange(3)[:, None])
+        singly = np.concatenate([run(row[None]) for row in np.asarray(dropped)])
+        try:
+            return difference([run(np.asarray(dropped))], [singly]) <= _ABLATION_TOLERANCE
+        except EngineFailure:
+            return False
 
     def _or_blanks(self, mask: Array | None, vector: Array | None) -> tuple[Array, Array]:
         return self._no_mask if mask is None else mask, _NO_VECTOR if vector is None else vector
 
     @functools.cached_property
     def _trunk(self) -> Function:
-        return self._function(lambda *inputs: self._halves.trunk(inputs), self._program.inputs)
+        def trunk(*inputs: tf.Tensor) -> list[tf.Tensor]:
+            return self.program.halves.trunk(inputs)
+
+        return self._function(trunk, self.program.inputs)
 
     @functools.cached_property
     def _head(self) -> Function:
-        return self._function(
-            lambda questions, mask, vector, *cut: self._halves.head(cut, questions, mask, vector),
-            [*self._asking(self._program.inputs[0].shape[0]), *self._cut_specs],
-        )
+        def head(questions: Any, mask: Any, vector: Any, *cut: Any) -> list[tf.Tensor]:
+            return self.program.halves.head(cut, questions, mask, vector).as_list()
+
+        batch = self.program.inputs[0].shape[0]
+        return self._function(head, [*self._asking(batch), *self._cut_specs])
 
     @functools.cached_property
     def _ablated(self) -> Function:
-        return self._function(
-            lambda question, mask, vector, dropped, *cut: self._halves.ablated(
-                cut, question, mask, vector, dropped
-            ),
-            [*self._asking(1), tf.TensorSpec((None, None)), *self._cut_specs],
-        )
+        def ablated(question: Any, mask: Any, vector: Any, dropped: Any, *cut: Any) -> tf.Tensor:
+            return self.program.halves.ablated(cut, question, mask, vector, dropped)
+
+        dropped = tf.TensorSpec((None, None))
+        return self._function(ablated, [*self._asking(1), dropped, *self._cut_specs])
 
     @functools.cached_property
     def _cut_specs(self) -> list[tf.TensorSpec]:
-        """Kept in the cache, since tracing a trunk for these alone is a tenth of a warm start."""
-        if (kept := cache.read(*(key := (self._program.key, "cut")))) is None:
-            specs = [
-                (None if tensor.shape.rank is None else list(tensor.shape), tensor.dtype.name)
-                for tensor in self._trunk.concrete.outputs
-            ]
-            cache.write(kept := json.dumps(specs).encode(), *key)
-        return [tf.TensorSpec(shape, dtype) for shape, dtype in json.loads(kept)]
+        """Remembered, so that a head behind another engine's trunk need not trace this one."""
+
+        def read() -> list[tf.TensorSpec]:
+            return [tf.TensorSpec.from_tensor(tensor) for tensor in self._trunk.concrete.outputs]
+
+        specs = cache.remembered((self.program.structure, self.program.inputs, "cut"), read)
+        return [tf.TensorSpec(spec.shape, spec.dtype) for spec in specs]  # Without their names.
 
     def _asking(self, batch: int | None) -> list[tf.TensorSpec]:
-        return [questions_spec(batch), self._program.mask, tf.TensorSpec((None, None))]
+        """The specs of the questions, the mask and the vector."""
+        return [questions_spec(batch), self.program.mask, tf.TensorSpec((None, None))]
 
     def _function(self, body: Callable[..., Any], signature: list[tf.TensorSpec]) -> Function:
-        function = Function(traced(body, signature, self._program.device), self._program.device)
-        metrics.COMPILATIONS.labels(self._program.model, "graph").inc()
+        device = self.program.device
+        function = Function(traced(body, signature, device), device)
+        notify(metrics.count_compilation, self.program.model, "graph")
         return function
 
 
-def answers_on_host(results: list[tf.Tensor], views: bool) -> list[Any]:
-    """The views stay on the device."""
-    return [tensor.numpy() for tensor in results[:-VIEWS]] + (results[-VIEWS:] if views else [])
-
-
-@functools.cache
-def method_function(method: str, device: str) -> Function:
-    """From the views and each sample's `normalize` to flat maps. It knows no model, so all of them share it."""
-
-    def maps(
-        reached: tf.Tensor, activations: tf.Tensor, gradients: tf.Tensor, normalize: tf.Tensor
-    ) -> tf.Tensor:
-        return rectify(METHODS[method](activations, gradients) * reached, normalize[:, None])
-
-    view = tf.TensorSpec((None, None, None))
-    return Function(
-        traced(maps, [tf.TensorSpec((None, None)), view, view, tf.TensorSpec([None])], device),
-        device,
-    )
+def build(plain: PlainGraph, probe: list[Array]) -> PlainGraph:
+    """The plain graph serves any shape as it is."""
+    return plain

@@ -1,4 +1,4 @@
-"""The XLA engine: trunk, head and map as one computation, whose only results are the answers."""
+"""The XLA engine: trunk, head and map as one computation, whose results are small."""
 
 import contextlib
 from collections.abc import Callable, Sequence
@@ -8,26 +8,59 @@ import tensorflow as tf
 
 from gradserve.results import Array
 from gradserve_server import metrics
-from gradserve_server.engines.base import (
-    VIEWS,
-    Cut,
-    Executable,
-    Halves,
-    Program,
-    heads_agree,
-    questions_spec,
-    specs_of,
-)
-from gradserve_server.engines.reference import Function, PlainGraph, answers_on_host, traced
+from gradserve_server.engines.base import Cut, HeadResults, heads_agree
+from gradserve_server.engines.functions import Function, on_host, traced
+from gradserve_server.engines.program import Halves, Program, questions_spec, specs_of
+from gradserve_server.engines.reference import PlainGraph
+from gradserve_server.errors import EngineFailure
+from gradserve_server.processes.notices import notify
 
 Part = Callable[[Halves, Sequence[tf.Tensor]], list[tf.Tensor]]
 
-# TensorFlow never frees what XLA has compiled. So the weights are arguments, and a retrained model compiles nothing.
+# TensorFlow never frees what XLA has compiled. So the weights are arguments, and a retrained model
+# compiles nothing.
 _compiled: dict[str, Any] = {}
 
 
+class XlaExecutable:
+    """A route compiled for the shapes of a probe. TensorFlow runs a head that does not compile."""
+
+    def __init__(self, plain: PlainGraph, probe: list[Array]) -> None:
+        program = plain.program
+        batch = len(probe[0])
+        self._plain = plain
+        self._trunk = function(program, _trunk, specs_of(probe))
+        self._head: Function | None = None
+        self.whole: Function | None = None
+        cut = self.trunk(probe)
+        with contextlib.suppress(EngineFailure, tf.errors.OpError):
+            self._head = function(program, _head, [*specs_of(cut), questions_spec(batch)])
+            if heads_agree(self.head, plain.head, cut, batch):
+                self.whole = function(program, whole, [*specs_of(probe), questions_spec(batch)])
+        if self.whole is None:
+            self._head = None
+
+    def answer(self, inputs: list[Array], questions: Array) -> HeadResults:
+        if self.whole is None:
+            return self.head(self.trunk(inputs), questions, False)
+        arrays = [tensor.numpy() for tensor in self.whole(*inputs, questions)]
+        return HeadResults.from_list(arrays, has_views=False)
+
+    def trunk(self, inputs: list[Array]) -> Cut:
+        return self._trunk(*inputs)
+
+    def head(self, cut: Cut, questions: Array, views: bool) -> HeadResults:
+        if self._head is None:
+            return self._plain.head(cut, questions, views)
+        return on_host(self._head(*cut, questions), views)
+
+
+build = XlaExecutable
+
+
 def whole(halves: Halves, arguments: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-    return halves.head(halves.trunk(arguments[:-1]), arguments[-1])[:-VIEWS]
+    *inputs, questions = arguments
+    return halves.head(halves.trunk(inputs), questions)._replace(views=None).as_list()
 
 
 def _trunk(halves: Halves, arguments: Sequence[tf.Tensor]) -> list[tf.Tensor]:
@@ -35,48 +68,25 @@ def _trunk(halves: Halves, arguments: Sequence[tf.Tensor]) -> list[tf.Tensor]:
 
 
 def _head(halves: Halves, arguments: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-    return halves.head(arguments[:-1], arguments[-1])
-
-
-def build(program: Program, plain: PlainGraph, probe: list[Array]) -> Executable:
-    """Builds for the shapes of `probe`, batch axis included."""
-    inputs, questions = specs_of(probe), questions_spec(len(probe[0]))
-    run_trunk = function(program, _trunk, inputs)
-    cut = run_trunk(*probe)
-
-    def trunk(inputs: list[Array]) -> Cut:
-        return run_trunk(*inputs)
-
-    def head(cut: Cut, questions: Array, views: bool) -> list[Any]:
-        return answers_on_host(run_head(*cut, questions), views)
-
-    def fused(inputs: list[Array], questions: Array) -> list[Array]:
-        return [tensor.numpy() for tensor in run_whole(*inputs, questions)]
-
-    with contextlib.suppress(tf.errors.OpError):  # Some heads do not compile.
-        run_head = function(program, _head, [*specs_of(cut), questions])
-        if heads_agree(head, plain.head, cut, len(probe[0])):
-            run_whole = function(program, whole, [*inputs, questions])
-            return Executable(trunk, head, fused)
-    return Executable(trunk, plain.head)
+    *cut, questions = arguments
+    return halves.head(cut, questions).as_list()
 
 
 def function(program: Program, part: Part, signature: list[tf.TensorSpec]) -> Function:
-    count = len(signature)
+    """One part of a program, compiled once for all trainings of its architecture."""
     with tf.device(program.device):
-        weights = [one if tf.is_tensor(one) else tf.identity(one) for one in program.halves.weights]
-    if (
-        key := repr((program.structure, program.device, part.__name__, signature))
-    ) not in _compiled:
-        _compiled[key] = traced(
-            lambda *arguments: part(
-                program.halves.with_weights(arguments[count:]), arguments[:count]
-            ),
-            [*signature, *weights],
-            program.device,
-            xla=True,
-        )
-        metrics.COMPILATIONS.labels(program.model, "xla").inc()
-    return Function(
-        _compiled[key], program.device, [getattr(one, "handle", one) for one in weights]
-    )
+        weights = [
+            weight if tf.is_tensor(weight) else tf.identity(weight)
+            for weight in program.halves.weights
+        ]
+
+    def body(*arguments: tf.Tensor) -> list[tf.Tensor]:
+        halves = program.halves.with_weights(arguments[len(signature) :])
+        return part(halves, arguments[: len(signature)])
+
+    key = repr((program.structure, program.device, part.__name__, signature))
+    if key not in _compiled:
+        _compiled[key] = traced(body, [*signature, *weights], program.device, xla=True)
+        notify(metrics.count_compilation, program.model, "xla")
+    handles = [getattr(weight, "handle", weight) for weight in weights]
+    return Function(_compiled[key], program.device, handles)

@@ -19,6 +19,12 @@ class Formula:
     function: Callable[..., Any]
     arguments: tuple[Any, ...] = ()
 
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """Keeps `SHAPES` one object when formulas are pickled."""
+        if self is SHAPES:
+            return "SHAPES"
+        return Formula, (self.function, self.arguments)
+
 
 Number = int | Formula
 

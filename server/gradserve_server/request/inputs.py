@@ -1,8 +1,7 @@
-"""Checks what a caller sent against one of the model's inputs, and makes it ready for the model."""
+"""Checks what a caller sent against one of the model's inputs, and makes it ready to run."""
 
 import contextlib
 import math
-from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -10,18 +9,19 @@ import numpy as np
 from gradserve import InputInfo, InvalidArgument, ResourceExhausted, images
 from gradserve.results import Array, Box, Shape
 from gradserve.samples import fits
-from gradserve_server.compiler.analysis.analyse import Analysis
-from gradserve_server.compiler.analysis.layers import Layer
-from gradserve_server.compiler.graph.graph import producer
-from gradserve_server.errors import LoadError
+from gradserve_server.description import Description, InputDescription
+from gradserve_server.errors import LoadError, show, suggest
 from gradserve_server.request.preprocess import Preprocessor
 from gradserve_server.settings import Limits, Preprocessing
 
 _NO_CAST = contextlib.nullcontext()
-_LARGEST_12_BIT, _LARGEST_16_BIT = 2**12 - 1, 2**16 - 1
+_LARGEST_12_BIT = 2**12 - 1
+_LARGEST_16_BIT = 2**16 - 1
 
 
 class Prepared(NamedTuple):
+    """One input of one sample, ready for the model."""
+
     array: Array
     shape: tuple[int, ...]
     """What a resized map is laid over: the tensor as sent or, for an encoded image, `array`."""
@@ -32,28 +32,25 @@ class Prepared(NamedTuple):
 
 
 class Input:
-    def __init__(
-        self, model: str, analysis: Analysis, place: int, layers: Iterable[Layer], limits: Limits
-    ) -> None:
-        self.name, spec = list(analysis.traced.inputs.items())[place]
-        self.shape: Shape = tuple(spec.shape[1:])
-        self.dtype = np.dtype(spec.dtype.as_numpy_dtype)
+    """One of a model's inputs, with its preprocessing."""
+
+    def __init__(self, subject: str, described: InputDescription, limits: Limits) -> None:
+        """Messages begin with `subject`."""
+        self._subject = subject
+        self._described = described
+        self._limits = limits
+        self.name = described.name
+        self.shape = described.shape
+        self.trial_shape = described.trial_shape
+        self.position_axes = described.position_axes
+        self.dtype = np.dtype(described.dtype)
         self._open_axes = [axis for axis, size in enumerate(self.shape) if not size]
-        self._facts, self._limits = analysis.facts[place], limits
-        self._subject = (
-            f"Model {model!r}"
-            if len(analysis.facts) == 1
-            else f"Input {self.name!r} of model {model!r}"
-        )
-        self.position_axes = _position_axes(analysis, place, list(layers))
-        """Its other axes are channels."""
-        self.trial_shape = analysis.sample_shapes[place]
         others = [axis for axis in range(len(self.shape)) if axis not in self.position_axes]
         self._channel_axis = others[-1] if others else None
-        self._channels = 1 if self._channel_axis is None else self.shape[self._channel_axis]
+        self._channels = self.shape[others[-1]] if others else 1
         self.is_picture = len(self.position_axes) == 2 and len(others) <= 1
         self._preprocessor: Preprocessor | None = None
-        if self.is_picture and self._facts.rescales_pixels:
+        if self.is_picture and described.rescales_pixels:
             self._preprocessor = Preprocessor(Preprocessing(), self._channels)
 
     @property
@@ -67,28 +64,27 @@ class Input:
         )
 
     def declare(self, settings: Preprocessing) -> None:
+        """Takes on a preprocessing, or raises `LoadError` if it does not suit this input."""
         preprocessor = Preprocessor(settings, self._channels)
-        if self.is_picture and self._facts.rescales_pixels and preprocessor.rescales_pixels:
+        if self.is_picture and self._described.rescales_pixels and preprocessor.rescales_pixels:
             raise LoadError(
-                "It rescales pixels for itself, so the declared preprocessing would scale them twice. "
-                "Remove `mode`, `scale`, `mean` and `std`."
+                "It rescales pixels for itself, so the declared preprocessing would scale them "
+                "twice. Remove `mode`, `scale`, `mean` and `std`."
             )
-        if preprocessor.changes_values and (self.dtype.kind != "f" or self._facts.vocabulary):
+        if preprocessor.changes_values and (self.dtype.kind != "f" or self._described.vocabulary):
             raise LoadError(
                 f"Input {self.name!r} takes whole numbers, which preprocessing cannot rescale."
             )
+        not_an_image = f"Input {self.name!r}, of shape {self.shape}, is not an image"
         if (settings.size or settings.crop) and not self.is_picture:
-            raise LoadError(
-                f"Input {self.name!r}, of shape {self.shape}, is not an image, so it has no size or crop."
-            )
+            raise LoadError(f"{not_an_image}, so it has no size or crop.")
         if settings.white_level and not self.is_picture:
-            raise LoadError(
-                f"Input {self.name!r}, of shape {self.shape}, is not an image, so it has no white_level."
-            )
+            raise LoadError(f"{not_an_image}, so it has no white_level.")
         if settings.white_level == "raw" and self.dtype.itemsize == 1:
             raise LoadError(
-                f"Input {self.name!r} takes {self.dtype.name} values, which cannot hold a 16-bit image's raw values. "
-                "Set preprocessing.white_level to the value that should become 255."
+                f"Input {self.name!r} takes {self.dtype.name} values, which cannot hold a 16-bit "
+                "image's raw values. Set preprocessing.white_level to the value that should "
+                "become 255."
             )
         if settings.size and not fits(settings.size, self._picture_size):
             raise LoadError(
@@ -113,16 +109,15 @@ class Input:
             )
         batch = self._as_batch(content, wanted, expects_batch)
         if batch is None:
-            reorder = len(wanted) > 1 and any(
-                fits(shape, wanted) for shape in _rotations(content.shape, len(wanted))
-            )
-            raise InvalidArgument(
-                f"{self._subject} takes {show(wanted)} per sample but got {content.shape}."
-                + (" Transpose it to that order." if reorder else "")
-            )
+            message = f"{self._subject} takes {show(wanted)} per sample but got {content.shape}."
+            rotations = _rotations(content.shape, len(wanted))
+            if len(wanted) > 1 and any(fits(shape, wanted) for shape in rotations):
+                message += " Transpose it to that order."
+            raise InvalidArgument(message)
         if not batch.size:
             raise InvalidArgument(
-                f"{self._subject} got an empty tensor of shape {content.shape}. Send at least one sample."
+                f"{self._subject} got an empty tensor of shape {content.shape}. "
+                "Send at least one sample."
             )
         return batch
 
@@ -131,13 +126,13 @@ class Input:
             return self._prepare_image(sample, preprocessed)
         if preprocessed or self._preprocessor is None:
             return Prepared(self._cast(sample), sample.shape)
-        pixels = (
-            sample[..., None]
-            if self._channel_axis is None
-            else np.moveaxis(sample, self._channel_axis, -1)
-        )
+        if self._channel_axis is None:
+            pixels = sample[..., None]
+        else:
+            pixels = np.moveaxis(sample, self._channel_axis, -1)
         box = None
-        if size := self._preprocessor.settings.size:
+        size = self._preprocessor.settings.size
+        if size:
             self._refuse_non_finite(sample, sample)  # Resizing could step over it.
             pixels, box = self._fit(self._preprocessor, pixels, size)
         return Prepared(self._finish(self._preprocessor, pixels), sample.shape, box)
@@ -156,12 +151,11 @@ class Input:
         bare = wanted[: self._channel_axis] + wanted[self._channel_axis + 1 :]
         if fits(array.shape, bare):
             return np.expand_dims(array, self._channel_axis)[None]
-        # With open sizes, (3000, 12) could be a batch, but is more likely one sample with the wrong channels.
-        if (
-            array.ndim
-            and fits(array.shape[1:], bare)
-            and (expects_batch or all(bare) or len(array) == 1)
-        ):
+        if not (array.ndim and fits(array.shape[1:], bare)):
+            return None
+        # With open sizes, (3000, 12) could be a batch, but is more likely one sample with the wrong
+        # channels.
+        if expects_batch or all(bare) or len(array) == 1:
             return np.expand_dims(array, self._channel_axis + 1)
         return None
 
@@ -172,9 +166,9 @@ class Input:
             )
         if self._preprocessor is None:
             raise InvalidArgument(
-                f"{self._subject} got an encoded image but does not say how it wants pixels scaled. Add "
-                "`preprocessing` to its settings, such as `preprocessing = { scale = 0.00392156862745 }` for 0 to 1, "
-                "or send a tensor."
+                f"{self._subject} got an encoded image but does not say how it wants pixels "
+                "scaled. Add `preprocessing` to its settings, such as "
+                "`preprocessing = { scale = 0.00392156862745 }` for 0 to 1, or send a tensor."
             )
         if preprocessed:
             raise InvalidArgument(
@@ -186,28 +180,29 @@ class Input:
         height, width = (
             fixed or sent for fixed, sent in zip(self._picture_size, pixels.shape, strict=False)
         )
-        pixels, box = self._fit(
-            self._preprocessor, pixels, self._preprocessor.settings.size or (height, width)
-        )
+        size = self._preprocessor.settings.size or (height, width)
+        pixels, box = self._fit(self._preprocessor, pixels, size)
         array = self._finish(self._preprocessor, pixels)
         return Prepared(array, array.shape, box, encoded=True)
 
     def _from_16_bits(self, pixels: Array, settings: Preprocessing) -> Array:
-        """Brings a 16-bit image into the range that the model takes. The file does not say which value is white."""
+        """Brings a 16-bit image into the model's range. The file does not say what is white."""
         if settings.white_level == "raw":
             return pixels.astype(np.float32)
         largest = int(pixels.max())
         if settings.white_level is None and largest <= _LARGEST_12_BIT:
             raise InvalidArgument(
-                f"{self._subject} got a 16-bit image whose largest value is {largest} of {_LARGEST_16_BIT}, so it "
-                'would be almost black. Set preprocessing.white_level to "raw" if the model takes the values as they '
-                f"are, or to the value that should become 255, such as {_LARGEST_12_BIT} for 12-bit data."
+                f"{self._subject} got a 16-bit image whose largest value is {largest} of "
+                f"{_LARGEST_16_BIT}, so it would be almost black. Set preprocessing.white_level to "
+                '"raw" if the model takes the values as they are, or to the value that should '
+                f"become 255, such as {_LARGEST_12_BIT} for 12-bit data."
             )
         white_level = settings.white_level or _LARGEST_16_BIT
         if largest > white_level:
             raise InvalidArgument(
-                f"{self._subject} takes 16-bit images with values up to {white_level} (preprocessing.white_level) "
-                f"but got {largest}. Clip the image, or raise the setting."
+                f"{self._subject} takes 16-bit images with values up to {white_level} "
+                f"(preprocessing.white_level) but got {largest}. Clip the image, or raise the "
+                "setting."
             )
         return pixels * np.float32(255 / white_level)
 
@@ -225,40 +220,37 @@ class Input:
     def _finish(self, preprocessor: Preprocessor, pixels: Array) -> Array:
         with np.errstate(over="ignore", invalid="ignore"):
             pixels = preprocessor.rescale(pixels)
-        return self._cast(
-            pixels[..., 0]
-            if self._channel_axis is None
-            else np.moveaxis(pixels, -1, self._channel_axis)
-        )
+        if self._channel_axis is None:
+            return self._cast(pixels[..., 0])
+        return self._cast(np.moveaxis(pixels, -1, self._channel_axis))
 
     def _cast(self, sample: Array) -> Array:
-        if (
-            math.prod([sample.shape[axis] for axis in self._open_axes])
-            > self._limits.open_positions
-        ):
+        """The sample in the model's type, unless that would change a value."""
+        open_positions = math.prod([sample.shape[axis] for axis in self._open_axes])
+        if open_positions > self._limits.open_positions:
             raise ResourceExhausted(
                 f"{self._subject} got a sample of shape {sample.shape}, past the limit of "
                 f"{self._limits.open_positions} positions (limits.open_positions). "
                 "Send less, or set preprocessing.size."
             )
-        with (
-            _NO_CAST if sample.dtype == self.dtype else np.errstate(over="ignore", invalid="ignore")
-        ):
+        needs_cast = sample.dtype != self.dtype
+        with np.errstate(over="ignore", invalid="ignore") if needs_cast else _NO_CAST:
             array = np.asarray(sample, self.dtype, order="C")
         self._refuse_non_finite(array, sample)
-        if self.dtype.kind != "f" and sample.dtype != self.dtype:
+        if needs_cast and self.dtype.kind != "f":
             self._refuse_any(sample, array != sample, f"{self.dtype.name} values")
-        if size := self._facts.vocabulary:
-            self._refuse_any(
-                sample,
-                (array < 0) | (array >= size) | (array % 1 != 0),
-                f"whole numbers from 0 to {size - 1}",
-            )
+        vocabulary = self._described.vocabulary
+        if vocabulary:
+            is_stray = (array < 0) | (array >= vocabulary) | (array % 1 != 0)
+            self._refuse_any(sample, is_stray, f"whole numbers from 0 to {vocabulary - 1}")
         return array
 
     def _refuse_non_finite(self, array: Array, sent: Array) -> None:
-        if array.dtype.kind == "f" and not (finite := np.isfinite(array)).all():
-            self._refuse_any(sent, ~finite, f"finite {self.dtype.name} values")
+        if array.dtype.kind != "f":
+            return
+        is_finite = np.isfinite(array)
+        if not is_finite.all():
+            self._refuse_any(sent, ~is_finite, f"finite {self.dtype.name} values")
 
     def _refuse_any(self, sample: Array, wrong: Array, wanted: str) -> None:
         if wrong.any():
@@ -268,30 +260,37 @@ class Input:
             )
 
 
-def _position_axes(analysis: Analysis, place: int, layers: list[Layer]) -> tuple[int, ...]:
-    """Those of the first of `layers` that can be laid over an input.
+def inputs_of(model: str, description: Description, limits: Limits) -> list[Input]:
+    """Raises `LoadError` if the declared preprocessing does not suit them."""
+    inputs = []
+    for described in description.inputs:
+        subject = f"Model {model!r}"
+        if len(description.inputs) > 1:
+            subject = f"Input {described.name!r} of model {model!r}"
+        inputs.append(Input(subject, described, limits))
+    for preprocessing in description.preprocessing:
+        _input_for(preprocessing, inputs).declare(preprocessing)
+    return inputs
 
-    Where a warp hides them from the default layer, which comes first, the input's shape has to tell.
-    """
-    grids = [layer.grid for layer in layers if layer.grid and layer.grid.sources]
-    for grid in grids:
-        if grid.sources[0][0] == place:
-            return grid.covered_axes
-    graph, shape = analysis.traced.graph, analysis.sample_shapes[place]
-    if (
-        grids
-        or len(shape) < 2
-        or producer(graph.inputs[place]) not in graph.ancestors(layers[0].tensors)
-    ):
-        return ()
-    channels_first = shape[0] in (1, 3) and shape[-1] not in (1, 3)
-    return tuple(range(1, len(shape)) if channels_first else range(len(shape) - 1))
+
+def _input_for(preprocessing: Preprocessing, inputs: list[Input]) -> Input:
+    """The input that a preprocessing names, or else the only one that it could mean."""
+    by_name = {model_input.name: model_input for model_input in inputs}
+    wanted = preprocessing.input
+    if wanted in by_name:
+        return by_name[wanted]
+    if wanted:
+        raise LoadError(f"It has no input {wanted!r}. {suggest(wanted, by_name)}")
+    pictures = [model_input for model_input in inputs if model_input.is_picture]
+    candidates = pictures or inputs
+    if len(candidates) > 1:
+        raise LoadError(
+            f"Say which input the preprocessing is for, with `input`. {suggest('', by_name)}"
+        )
+    return candidates[0]
 
 
 def _rotations(shape: tuple[int, ...], rank: int) -> list[tuple[int, ...]]:
+    """A sample's shape with its channels moved to the other end, either way."""
     sample = shape[-rank:]
     return [sample[1:] + sample[:1], sample[-1:] + sample[:-1]]
-
-
-def show(shape: Shape) -> str:
-    return str(shape).replace("None", "any")

@@ -10,8 +10,7 @@ import numpy as np
 
 from gradserve import Box, Options
 from gradserve.results import Array
-from gradserve_server.compiler.analysis.layers import Layer
-from gradserve_server.compiler.analysis.reach import Reach
+from gradserve_server.description import LayerDescription, Reach
 from gradserve_server.geometry import alignment, moves
 from gradserve_server.geometry.cells import Cells, moved
 from gradserve_server.geometry.formulas import Evaluator, SampleShapes, UnknownPlace
@@ -22,7 +21,7 @@ _LONGEST_KEPT = 2**14
 
 
 class Frame(NamedTuple):
-    """One axis of a resized map: its length, and the part of it that the model's input covers, from 0 to 1."""
+    """One axis of a resized map: its length, and the part that the model saw, from 0 to 1."""
 
     length: int
     start: float = 0
@@ -30,13 +29,15 @@ class Frame(NamedTuple):
 
 
 class Overlay:
-    """How a layer's map lies over an input of one shape. It has an entry for each of the map's axes."""
+    """How a layer's map lies over an input of one shape. Each list goes by the map's axes."""
 
     def __init__(
         self, cells: list[Cells], lengths: list[int], reached: list[Array | None], align: str | None
     ) -> None:
         self.shape = tuple(axis.length for axis in cells)
-        self.align = align or ("stretch" if all(map(alignment.can_stretch, cells)) else "field")
+        if align is None:
+            align = "stretch" if all(map(alignment.can_stretch, cells)) else "field"
+        self.align = align
         self._cells = cells
         self._lengths = lengths
         self._reached = reached
@@ -47,7 +48,8 @@ class Overlay:
             if along.wrap or along.spacing < 0
         }
         for axis, order in self._orders.items():
-            if (own := reached[axis]) is not None:
+            own = reached[axis]
+            if own is not None:
                 reached[axis] = own[order]
         self.excludes_cells = any(own is not None for own in reached)
         is_cropped = any(
@@ -67,7 +69,7 @@ class Overlay:
         )
 
     def ordered(self, heatmap: Array) -> Array:
-        """A map from the engine, in the input's order, and with no heat on cells that cannot reach the score."""
+        """An engine's map in the input's order, with no heat where the score is not reached."""
         heatmap = heatmap.reshape(self.shape)
         for axis, order in self._orders.items():
             heatmap = heatmap.take(order, axis)
@@ -99,8 +101,8 @@ class Overlay:
         return tuple(spans)
 
     def _taps_for(self, axis: int, frame: Frame) -> alignment.Taps:
-        if taps := self._taps.get((axis, frame)):
-            return taps
+        if (axis, frame) in self._taps:
+            return self._taps[axis, frame]
         parts = (np.arange(frame.length) + 0.5) / frame.length
         steps = (parts - frame.start) / (frame.stop - frame.start) * self._lengths[axis] - 0.5
         taps = alignment.taps(self._cells[axis], self.align, steps, self._reached[axis])
@@ -113,21 +115,22 @@ class Placement:
     """Places the maps of one layer, for samples of any shape. Threads may share one."""
 
     def __init__(
-        self, layer: Layer, inputs: Sequence[Input], reach: Reach, align: str | None = None
+        self,
+        layer: LayerDescription,
+        inputs: Sequence[Input],
+        reach: Reach,
+        align: str | None = None,
     ) -> None:
-        assert layer.grid
         self.layer = layer.name
-        self._grid = layer.grid
+        self._cells = layer.cells
         self._reach = reach
         self._align = align
-        sources = layer.grid.sources
-        self._place = sources[0][0] if sources else 0
-        self.axes = layer.grid.covered_axes
+        self._place, _ = next(iter(layer.cells), (0, 0))
+        self.axes = layer.covered_axes
         """The axes of the input that a resized map has."""
         self._input = inputs[self._place]
         self.input = self._input.name
-        positions = math.prod(factor.size for factor in self._grid.positions)
-        self._positions_per_value = positions / math.prod(self._input.trial_shape)
+        self._positions_per_value = layer.trial_positions / math.prod(self._input.trial_shape)
         self._kept_overlay = functools.lru_cache(_SHAPES_KEPT)(self._new_overlay)
 
     def sent(self, sample: Sequence[Prepared]) -> Prepared:
@@ -153,7 +156,10 @@ class Placement:
         return math.ceil(self._positions_per_value * self.sent(sample).array.size)
 
     def frames(self, sent: Prepared) -> list[Frame]:
-        """The axes of a resized map. Preprocessing may have cropped a tensor; a photo's map covers only its crop."""
+        """The axes of a resized map.
+
+        It covers the whole of a tensor that was cropped, but only the crop of a photo.
+        """
         if sent.encoded or sent.box is None or self.axes != self._input.position_axes:
             return [Frame(sent.shape[axis]) for axis in self.axes]
         return _cropped_frames(sent.box, *(sent.shape[axis] for axis in self.axes))
@@ -168,7 +174,7 @@ class Placement:
         evaluator = Evaluator(shapes)
         lengths = [shapes[self._place][axis] for axis in self.axes]
         try:
-            own = {factor.source: evaluator.value(factor.cells) for factor in self._grid.positions}
+            own = {source: evaluator.value(cells) for source, cells in self._cells.items()}
             if tuple(cells.length for cells in own.values()) != own_shape:
                 return None
             cells, reached = [], []

@@ -1,57 +1,19 @@
 """Applies a model's declared preprocessing to one sample."""
 
 import math
-from typing import Literal
 
 import numpy as np
 from PIL import Image
 
 from gradserve.results import Array, Box
-from gradserve_server.compiler.analysis.analyse import looks_like_pixel_scaling
+from gradserve_server.description import looks_like_pixel_scaling
 from gradserve_server.errors import LoadError
 from gradserve_server.request import resizing
-from gradserve_server.settings import Preprocessing
+from gradserve_server.settings import Preprocessing, ResizeThenCrop
 
 # A thin strip would take gigabytes once resized. Past this many crops' worth of pixels, only the
 # crop is computed, which rounds a little differently.
 _MOST_CROPS_RESIZED = 16
-
-
-class ResizeThenCrop(Preprocessing, frozen=True):
-    """The preprocessing of timm and transformers: resize with Pillow, then keep the centre.
-
-    `Preprocessing` crops first, to whole pixels of the original, which shifts and scales the
-    result a little.
-    """
-
-    resized: tuple[int, int]
-    """The height and width before the crop."""
-    crop_mode: Literal["center", "squash", "border"]
-    """As in timm: the image covers `resized`, is stretched to it, or is padded to it."""
-    rounds_margin: bool
-    """Half of an odd margin is rounded to even by timm, and down by transformers."""
-
-    def as_crop_then_resize(self) -> Preprocessing:
-        """Returns the closest preprocessing that a settings file could state."""
-        return Preprocessing(**self.model_dump(include=set(Preprocessing.model_fields)))
-
-    def crop_window(self, rows: int, columns: int) -> tuple[int, int, int, int]:
-        """Returns the left, top, right and bottom of the crop within a resized image."""
-        assert self.size
-        to_whole = round if self.rounds_margin else int
-        top = to_whole((rows - self.size[0]) / 2)
-        left = to_whole((columns - self.size[1]) / 2)
-        return left, top, left + self.size[1], top + self.size[0]
-
-    def resized_shape(self, height: int, width: int) -> tuple[int, int]:
-        rows, columns = self.resized
-        if self.crop_mode == "squash":
-            return rows, columns
-        if rows == columns:  # Both libraries round the longer side down.
-            shorter = min(height, width)
-            return rows * height // shorter, columns * width // shorter
-        shrink = min(height / rows, width / columns)
-        return round(height / shrink), round(width / shrink)
 
 
 class Preprocessor:

@@ -1,7 +1,7 @@
 """Finds the connected areas of heat in a map."""
 
 import numpy as np
-import scipy.ndimage
+import scipy
 
 from gradserve import Region
 from gradserve.results import Array
@@ -20,12 +20,11 @@ def find_regions(heatmap: Array, fraction: float) -> list[Region]:
     regions = []
     for index in np.argsort(-shares, kind="stable")[:MAX_REGIONS]:
         window = windows[index]
-        own = np.where(labels[window] == index + 1, heatmap[window], 0)
-        start, within = (
-            tuple(axis.start for axis in window),
-            np.unravel_index(own.argmax(), own.shape),
-        )
-        peak = tuple(np.add(start, within).tolist())
+        start = tuple(axis.start for axis in window)
         stop = tuple(axis.stop for axis in window)
-        regions.append(Region(start, stop, peak, float(own[within]), min(float(shares[index]), 1)))
+        heat = np.where(labels[window] == index + 1, heatmap[window], 0)
+        hottest = np.unravel_index(heat.argmax(), heat.shape)
+        peak = tuple(np.add(start, hottest).tolist())
+        share = min(float(shares[index]), 1)
+        regions.append(Region(start, stop, peak, float(heat[hottest]), share))
     return regions

@@ -1,237 +1,244 @@
-"""One request on its way through a model: checked and prepared before the engine, made into results after."""
+"""One request: checked and prepared before the engine, and made into results after it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from gradserve import InvalidArgument, ResourceExhausted, Result
 from gradserve.options import SAMPLE_TARGETS_ADVICE
 from gradserve.results import Array
 from gradserve.samples import Entry
-from gradserve_server.compiler.cut import mask_shape
-from gradserve_server.errors import quote, suggest
-from gradserve_server.request.inputs import Prepared, show
-from gradserve_server.request.model import Route
+from gradserve_server.description import Route, magnitude
+from gradserve_server.errors import quote, show, suggest
+from gradserve_server.request.inputs import Input, Prepared
 from gradserve_server.request.options import PICTURES, Plan
 from gradserve_server.request.placement import Overlay
-from gradserve_server.request.postprocess import map_bytes, present
-from gradserve_server.request.runner import Answer, Ask, Work
+from gradserve_server.request.postprocess import MapFinisher, map_bytes
+from gradserve_server.request.samples import Answer, Query, Sample
 
 # Together these keep a photo's reply under gRPC's default limit of 4 MB.
 _SMALL_REPLY_MAP_BYTES = 2_500_000
 _SMALL_REPLY_OUTPUT_BYTES = 1_000_000
 
 
-class Job:
-    """Construction raises for a bad request, so that only good ones ever share a batch."""
+class Request:
+    """Samples, and a plan for them.
+
+    Construction raises for a bad request, so that only good ones ever share a batch.
+    """
 
     def __init__(
         self, plan: Plan, entries: Sequence[Entry], count: int = 0, *, large_reply: bool = True
     ) -> None:
         """`count` is the number of samples that the caller means, or 0 for any."""
-        self.plan, self.model, self.options, self._large_reply = (
-            plan,
-            plan.model,
-            plan.options,
-            large_reply,
-        )
-        self._samples: list[list[Prepared]] = []
-        self.works: list[Work] = []
-        """One for each sample. Each is run once for each of the plan's routes, in that order."""
-        self.input_bytes = self.reply_bytes = 0
+        self.plan = plan
+        self.model = plan.model
+        self.options = plan.options
+        self._large_reply = large_reply
+        self._prepared: list[list[Prepared]] = []
+        self.samples: list[Sample] = []
+        self.input_bytes = 0
+        self.reply_bytes = 0
+
         columns = self._columns(entries, count)
-        for sample, ask in zip(
-            zip(*columns, strict=True), self._asks(len(columns[0])), strict=True
-        ):
-            self._add(sample, ask)
-        self.runs = len(self.works) * len(plan.routes)
-        self.map_count = self.runs * plan.ask.count
-        self.held_bytes = (
-            self.input_bytes
-            + self.reply_bytes
-            + (0 if plan.ask.mask is None else plan.ask.mask.nbytes)
-        )
+        queries = self._queries(len(columns[0]))
+        for sent, query in zip(zip(*columns, strict=True), queries, strict=True):
+            self._add(sent, query)
+        self.runs = len(self.samples) * len(plan.routes)
+        self.map_count = self.runs * plan.query.count
+        self.held_bytes = self.input_bytes + self.reply_bytes
         """The memory that it takes until it is answered."""
+        if plan.query.mask is not None:
+            self.held_bytes += plan.query.mask.nbytes
 
-    def route_of(self, run: int) -> Route:
-        return self.plan.routes[run // len(self.works)]
+    def run(self, number: int) -> tuple[Route, Sample]:
+        """One of its runs. They go through the samples for each route in turn."""
+        route, sample = divmod(number, len(self.samples))
+        return self.plan.routes[route], self.samples[sample]
 
-    def works_from(self, run: int, most: int) -> list[Work]:
-        """Those of the runs from this one on that take the same route."""
-        return self.works[(first := run % len(self.works)) : first + most]
+    def results(self, by_run: Mapping[int, Answer | Exception], request_id: str) -> list[Result]:
+        """One for each sample. Raises the first failure, if there was one."""
+        answers = []
+        overlays = []
+        engines = {}
+        count = len(self.samples)
+        for run in range(len(by_run)):
+            answer = by_run[run]
+            if isinstance(answer, Exception):
+                raise answer
+            route, sample = self.run(run)
+            placement = self.plan.placements[run // count]
+            answers.append(answer)
+            overlays.append(placement.overlay(sample.shapes, answer.maps[0].heatmap.shape))
+            engines[self.model.engine_for(route, sample)] = True
 
-    def results(self, answers: Sequence[Answer | Exception], request_id: str) -> list[Result]:
-        good = [answer for answer in answers if isinstance(answer, Answer)]
-        if len(good) < len(answers):
-            raise next(answer for answer in answers if isinstance(answer, Exception))
-        choices = [
-            self.model.choice_for(route, work.shapes)
-            for route in self.plan.routes
-            for work in self.works
-        ]
-        engine = "+".join(
-            dict.fromkeys([choice.engine if choice else "graph" for choice in choices])
-        )
-        count = len(self._samples)
-        overlays = [
-            self.plan.placements[run // count].overlay(
-                self.works[run % count].shapes, answer.maps[0].heatmap.shape
-            )
-            for run, answer in enumerate(good)
-        ]
-        self.options = self.plan.options_for(
-            frozenset([overlay.align if overlay else None for overlay in overlays])
-        )
+        alignments = frozenset([overlay.align if overlay else None for overlay in overlays])
+        self.options = self.plan.options_for(alignments)
+        engine = "+".join(engines)
         return [
-            self._result(good[row::count], overlays[row::count], sample, engine, request_id)
-            for row, sample in enumerate(self._samples)
+            self._result(prepared, answers[row::count], overlays[row::count], engine, request_id)
+            for row, prepared in enumerate(self._prepared)
         ]
-
-    def _asks(self, count: int) -> list[Ask]:
-        """What is asked of each of that many samples."""
-        plan = self.plan
-        targets = plan.ask.targets
-        if count > 1 and len(set(targets)) < len(targets):
-            raise InvalidArgument(f"A batch's target names a class twice. {SAMPLE_TARGETS_ADVICE}")
-        if plan.sample_asks and len(plan.sample_asks) != count:
-            raise InvalidArgument(
-                f"Got {len(plan.sample_asks)} sample_targets for {count} samples. Send one for each."
-            )
-        return plan.sample_asks or [plan.ask] * count
-
-    def _add(self, sample: Sequence[Array | bytes], ask: Ask) -> None:
-        plan, options = self.plan, self.options
-        prepared = [
-            one.prepare(data, options.preprocessed)
-            for one, data in zip(self.model.inputs, sample, strict=True)
-        ]
-        if options.format in PICTURES:
-            prepared = [
-                one._replace(original=data) for one, data in zip(prepared, sample, strict=True)
-            ]
-            self.input_bytes += sum(
-                len(data) if isinstance(data, bytes) else data.nbytes for data in sample
-            )
-        arrays = [one.array for one in prepared]
-        self._samples.append(prepared)
-        self.works.append(Work(arrays, tuple([array.shape for array in arrays]), ask))
-        self.input_bytes += sum([array.nbytes for array in arrays])
-        for placement in plan.placements:
-            self.reply_bytes += self.model.output_bytes + plan.ask.count * map_bytes(
-                placement, prepared, options
-            )
-        self._check_size()
-
-    def _result(
-        self,
-        by_layer: list[Answer],
-        overlays: list[Overlay | None],
-        sample: list[Prepared],
-        engine: str,
-        request_id: str,
-    ) -> Result:
-        model, output, placements, answer = (
-            self.model,
-            self.plan.output,
-            self.plan.placements,
-            by_layer[0],
-        )
-        self._check_mask_shape(answer)
-        small = not self._large_reply and (
-            self.options.format in PICTURES or any(one.encoded for one in sample)
-        )
-        map_room = max(_SMALL_REPLY_MAP_BYTES // self.map_count, 4) if small else None
-        predicted = int(answer.ranking.argmax())
-        maps = [
-            present(
-                raw,
-                predicted,
-                output,
-                placement,
-                overlay,
-                placement.sent(sample),
-                self.options,
-                map_room,
-            )
-            for placement, overlay, own in zip(placements, overlays, by_layer, strict=True)
-            for raw in own.maps
-        ]
-        outputs: dict[str, Array | None] = {}
-        room = _SMALL_REPLY_OUTPUT_BYTES / len(self._samples) if small else math.inf
-        for name, value in zip(model.analysis.traced.output_names, answer.outputs, strict=True):
-            outputs[name] = value if value.nbytes <= room else None
-            room -= value.nbytes if value.nbytes <= room else 0
-        return Result(
-            request_id=request_id,
-            maps=tuple(maps),
-            predicted=predicted,
-            predicted_label=output.label(predicted),
-            named_outputs=outputs,
-            box=placements[0].sent(sample).box,
-            model=model.name,
-            model_version=model.version,
-            fingerprint=model.fingerprint,
-            engine=engine,
-            options=self.options,
-        )
-
-    def _check_mask_shape(self, answer: Answer) -> None:
-        """An output of any size shows its shape only once it is computed."""
-        if (mask := self.plan.ask.mask) is not None:
-            output = self.plan.output
-            shape = answer.outputs[self.model.analysis.traced.output_names.index(output.name)].shape
-            if mask.shape != (wanted := mask_shape(shape, output)):
-                raise InvalidArgument(
-                    f"Output {output.name!r} takes a mask of {wanted} but got {mask.shape}."
-                )
 
     def _columns(self, entries: Sequence[Entry], count: int) -> list[list[Any]]:
-        """Each input's samples."""
-        model, limit = self.model, self.model.limits.batch
-        inputs = {one.name: one for one in model.inputs}
-        columns: dict[str, list[Any]] = {name: [] for name in inputs}
+        """Each input's samples, as they were sent."""
+        model = self.model
+        limit = model.limits.batch
+        columns: dict[str, list[Any]] = {model_input.name: [] for model_input in model.inputs}
         for name, content in entries:
-            name = model.inputs[0].name if not name and len(inputs) == 1 else name
-            if name not in inputs:
-                problem = (
-                    f"has no input {quote(name)}"
-                    if name
-                    else "has several inputs, so each must be named"
-                )
-                raise InvalidArgument(f"Model {model.name!r} {problem}. {suggest(name, inputs)}")
-            samples = inputs[name].split(
-                content, self.options.preprocessed, expects_batch=count > 1
-            )
-            if len(columns[name]) + len(samples) > limit:
+            model_input = self._find_input(name)
+            samples = model_input.split(content, self.options.preprocessed, expects_batch=count > 1)
+            column = columns[model_input.name]
+            if len(column) + len(samples) > limit:
                 raise ResourceExhausted(
-                    f"The batch is past the limit of {limit} samples (limits.batch). Split it, or stream it."
+                    f"The batch is past the limit of {limit} samples (limits.batch). "
+                    "Split it, or stream it."
                 )
-            columns[name].extend(samples)
-        sizes = {name: len(column) for name, column in columns.items()}
-        if not (found := max(sizes.values())):
-            raise InvalidArgument(
-                f"Model {model.name!r} got an empty batch. Send at least one sample."
-            )
-        if min(sizes.values()) != found:
-            raise InvalidArgument(
-                f"Model {model.name!r} needs as many samples for each input, but got {sizes}."
-            )
-        if count and count != found:
-            shapes = " and ".join(show(one.shape) for one in model.inputs)
-            raise InvalidArgument(
-                f"Model {model.name!r} takes {shapes} per sample, so the data holds {found} samples and not {count}. "
-                "Use explain for one sample and explain_batch for several."
-            )
+            column.extend(samples)
+        self._check_counts({name: len(column) for name, column in columns.items()}, count)
         return list(columns.values())
+
+    def _find_input(self, name: str) -> Input:
+        inputs = self.model.inputs
+        if not name and len(inputs) == 1:
+            return inputs[0]
+        for model_input in inputs:
+            if model_input.name == name:
+                return model_input
+        problem = "has several inputs, so each must be named"
+        if name:
+            problem = f"has no input {quote(name)}"
+        advice = suggest(name, [model_input.name for model_input in inputs])
+        raise InvalidArgument(f"Model {self.model.name!r} {problem}. {advice}")
+
+    def _check_counts(self, counts: dict[str, int], meant: int) -> None:
+        name = self.model.name
+        found = max(counts.values())
+        if not found:
+            raise InvalidArgument(f"Model {name!r} got an empty batch. Send at least one sample.")
+        if min(counts.values()) != found:
+            raise InvalidArgument(
+                f"Model {name!r} needs as many samples for each input, but got {counts}."
+            )
+        if meant and meant != found:
+            shapes = " and ".join(show(model_input.shape) for model_input in self.model.inputs)
+            raise InvalidArgument(
+                f"Model {name!r} takes {shapes} per sample, so the data holds {found} samples and "
+                f"not {meant}. Use explain for one sample and explain_batch for several."
+            )
+
+    def _queries(self, count: int) -> list[Query]:
+        """What is asked of each of that many samples."""
+        targets = self.plan.query.targets
+        if count > 1 and len(set(targets)) < len(targets):
+            raise InvalidArgument(f"A batch's target names a class twice. {SAMPLE_TARGETS_ADVICE}")
+        own_queries = self.plan.sample_queries
+        if own_queries and len(own_queries) != count:
+            raise InvalidArgument(
+                f"Got {len(own_queries)} sample_targets for {count} samples. Send one for each."
+            )
+        return own_queries or [self.plan.query] * count
+
+    def _add(self, sent: Sequence[Array | bytes], query: Query) -> None:
+        """Prepares one sample, and counts the memory that it and its maps will take."""
+        options = self.options
+        prepared = []
+        for model_input, content in zip(self.model.inputs, sent, strict=True):
+            ready = model_input.prepare(content, options.preprocessed)
+            self.input_bytes += ready.array.nbytes
+            if options.format in PICTURES:
+                ready = ready._replace(original=content)
+                self.input_bytes += len(content) if isinstance(content, bytes) else content.nbytes
+            prepared.append(ready)
+        self._prepared.append(prepared)
+
+        arrays = [ready.array for ready in prepared]
+        shapes = tuple([array.shape for array in arrays])
+        may_overflow = magnitude(arrays) > self.model.overflow_limit
+        self.samples.append(Sample(arrays, shapes, query, may_overflow))
+        for placement in self.plan.placements:
+            self.reply_bytes += self.model.output_bytes
+            self.reply_bytes += query.count * map_bytes(placement, prepared, options)
+        self._check_size()
 
     def _check_size(self) -> None:
         limits = self.model.limits
         if self.reply_bytes > limits.reply_bytes:
             raise ResourceExhausted(
-                f"The reply would be past the limit of {limits.reply_bytes} bytes (limits.reply_bytes). "
-                "Ask for fewer samples, classes or layers, for a smaller format, or set resize to false."
+                f"The reply would be past the limit of {limits.reply_bytes} bytes "
+                "(limits.reply_bytes). Ask for fewer samples, classes or layers, for a smaller "
+                "format, or set resize to false."
             )
         if self.input_bytes > limits.queue_bytes:
             raise ResourceExhausted(
-                f"The decoded batch is past the limit of {limits.queue_bytes} bytes (limits.queue_bytes). Split it."
+                f"The decoded batch is past the limit of {limits.queue_bytes} bytes "
+                "(limits.queue_bytes). Split it."
+            )
+
+    def _result(
+        self,
+        prepared: list[Prepared],
+        answers: list[Answer],
+        overlays: list[Overlay | None],
+        engine: str,
+        request_id: str,
+    ) -> Result:
+        """One sample's result, from its answer and its overlay at each layer."""
+        plan = self.plan
+        first = answers[0]
+        self._check_mask_shape(first)
+        map_room = None
+        output_room = math.inf
+        if self._must_be_small(prepared):
+            map_room = max(_SMALL_REPLY_MAP_BYTES // self.map_count, 4)
+            output_room = _SMALL_REPLY_OUTPUT_BYTES / len(self.samples)
+
+        predicted = int(first.ranking.argmax())
+        maps = []
+        for placement, overlay, answer in zip(plan.placements, overlays, answers, strict=True):
+            sent = placement.sent(prepared)
+            finisher = MapFinisher(plan.output, placement, overlay, sent, self.options, map_room)
+            maps += [finisher.finish(raw, predicted) for raw in answer.maps]
+        return Result(
+            request_id=request_id,
+            maps=tuple(maps),
+            predicted=predicted,
+            predicted_label=plan.output.label(predicted),
+            named_outputs=self._outputs_within(first, output_room),
+            box=plan.placements[0].sent(prepared).box,
+            model=self.model.name,
+            model_version=self.model.version,
+            fingerprint=self.model.description.fingerprint,
+            engine=engine,
+            options=self.options,
+        )
+
+    def _must_be_small(self, prepared: list[Prepared]) -> bool:
+        """Whether a small request may bring a reply that is larger than its caller expects."""
+        if self._large_reply:
+            return False
+        return self.options.format in PICTURES or any(ready.encoded for ready in prepared)
+
+    def _outputs_within(self, answer: Answer, room: float) -> dict[str, Array | None]:
+        """The model's outputs by name, with None for any that there are not enough bytes for."""
+        outputs: dict[str, Array | None] = {}
+        for name, value in zip(self.model.description.output_shapes, answer.outputs, strict=True):
+            if value.nbytes <= room:
+                outputs[name] = value
+                room -= value.nbytes
+            else:
+                outputs[name] = None
+        return outputs
+
+    def _check_mask_shape(self, answer: Answer) -> None:
+        """An output of any size shows its shape only once it is computed."""
+        mask = self.plan.query.mask
+        if mask is None:
+            return
+        output = self.plan.output
+        place = list(self.model.description.output_shapes).index(output.name)
+        wanted = output.mask_shape(answer.outputs[place].shape)
+        if mask.shape != wanted:
+            raise InvalidArgument(
+                f"Output {output.name!r} takes a mask of {wanted} but got {mask.shape}."
             )

@@ -1,6 +1,6 @@
-"""Keeps one program resident, and runs samples through it in batches of the sizes that were warmed."""
+"""Keeps one route's engines loaded, and runs batches through them."""
 
-import functools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -8,226 +8,210 @@ from typing import NamedTuple
 import numpy as np
 
 from gradserve.results import Array
-from gradserve_server import metrics
-from gradserve_server.cam.methods import ABLATION, CLASS_BLIND, DEFAULT_METHOD, METHODS
-from gradserve_server.compiler import tuning
-from gradserve_server.compiler.scores import Question
-from gradserve_server.engines.ablation import Ablation
-from gradserve_server.engines.base import VIEWS, Cut, Executable, Program, sample_questions
-from gradserve_server.engines.reference import PlainGraph, method_function
+from gradserve_server import cores, metrics
+from gradserve_server.cam.methods import DEFAULT_METHOD, Method, rectify
+from gradserve_server.cam.tasks import Question
+from gradserve_server.description import Build
+from gradserve_server.engines.base import Cut, Executable, HeadResults
+from gradserve_server.engines.registry import ENGINES, PLAIN_GRAPH
+from gradserve_server.engines.worker import WorkerExecutable
+from gradserve_server.geometry.formulas import SampleShapes
+from gradserve_server.processes.residents import Resident
+from gradserve_server.request.samples import Answer, Query, RawMap, Sample
 
-SampleShapes = tuple[tuple[int, ...], ...]
-GoOn = Callable[[], None]
+CancelCheck = Callable[[], None]
 """Called between runs. It raises if nobody wants the answer any more."""
+
+_TARGET = Question._fields.index("target")
 _NORMALIZE = Question._fields.index("normalize")
 
 
-@dataclass(frozen=True, eq=False)
-class Ask:
-    """What is asked of each sample of a request."""
+class Copies(NamedTuple):
+    """Copies of an engine with a share of the cores each.
 
-    question: Question
-    method: str = DEFAULT_METHOD
-    count: int = 1
-    """The number of maps."""
-    targets: tuple[int, ...] = ()
-    """The class of each map. Without them, the maps after the first are of the next best classes."""
-    mask: Array | None = None
-    vector: Array | None = None
+    Each is slower than one with all of the cores, but under load they waste less time.
+    """
 
-    @functools.cached_property
-    def is_usual(self) -> bool:
-        """Whether an engine's own trunk and head are all that it takes."""
-        return self.method == DEFAULT_METHOD and self.mask is None and self.vector is None
-
-    @functools.cached_property
-    def kind(self) -> tuple[object, ...]:
-        """Samples of one kind and shape can share a batch."""
-        return self.method, None if self.mask is None else self.mask.shape, self.vector is None
+    executable: Executable
+    number: int
+    worth_from: int
+    """The number of samples at hand from which the copies finish sooner."""
 
 
-class Work(NamedTuple):
-    """One sample, ready for the model."""
+@dataclass(frozen=True)
+class LoadedBuild:
+    """A route that is ready to run on samples of one shape."""
 
-    inputs: list[Array]
-    shapes: SampleShapes
-    ask: Ask
+    engine: str
+    executables: dict[int, Executable]
+    seconds: dict[int, float]
+    """Both are by batch size."""
+    copies: Copies | None = None
 
+    @property
+    def in_worker(self) -> bool:
+        return self.executables[1].in_worker
 
-class RawMap(NamedTuple):
-    heatmap: Array
-    target: int
-    score: float
-    peak: float
-    no_gradient: bool
+    @property
+    def width(self) -> int:
+        """The most samples that it works on at once."""
+        return max(*self.seconds, self.copies.number if self.copies else 1)
 
-
-class Answer(NamedTuple):
-    maps: list[RawMap]
-    ranking: Array
-    outputs: list[Array]
-    stray_ids: Sequence[float] = ()
-    """For each guarded lookup, an id that was out of range somewhere in the batch, or else 0."""
+    def batch_size_for(self, waiting: int) -> int:
+        """The size with the least time for each real sample. Padding can beat several runs."""
+        if waiting == 1:
+            return 1
+        return min(self.seconds, key=lambda size: self.seconds[size] / min(size, waiting))
 
 
 class Runner:
-    """`probe` makes samples of any one shape that the model takes. Threads may share a runner."""
+    """One route of a model. Threads may share it."""
 
-    def __init__(self, program: Program, probe: tuning.Probe) -> None:
-        self.program, self._probe = program, probe
-        self.plain = PlainGraph(program)
-        self.choices: dict[SampleShapes, tuning.Choice] = {}
-        self._any_shape = tuning.Choice("graph", {1: self.plain.executable}, {1: np.inf})
-        self._ablation = Ablation(program, self.plain, lambda: self._trial_cut)
-        self._batch_sizes = metrics.BATCH_SIZE.labels(program.model)
+    def __init__(
+        self,
+        model: str,
+        plain: Resident,
+        builds: dict[SampleShapes, Build],
+        threads: int | None = None,
+    ) -> None:
+        """`plain` is the route's `PlainGraph`, which is not touched until something needs it."""
+        self.plain = plain
+        self.builds = {
+            shapes: _load(model, build, plain, threads) for shapes, build in builds.items()
+        }
+        self._any_shape = LoadedBuild(PLAIN_GRAPH.name, {1: WorkerExecutable(plain)}, {1: math.inf})
+        self._batch_sizes = metrics.BATCH_SIZE.labels(model)
 
-    def compile(self, probe: tuning.Probe, *, pinned: str | None, batching: bool) -> None:
-        """Races the engines at the probe's shapes."""
-        choice = tuning.choose(self.program, self.plain, probe, pinned=pinned, batching=batching)
-        self.choices[tuple(array.shape[1:] for array in probe(1))] = choice
+    def build_for(self, shapes: SampleShapes) -> LoadedBuild:
+        """Samples of a shape that was not compiled run singly on the plain graph."""
+        return self.builds.get(shapes, self._any_shape)
 
-    def warm(self, *, any_shape: bool) -> None:
-        """Runs all else that a request could need."""
-        if any_shape:
-            self.plain.trunk(self._probe(1))
-        self.plain.head(self._trial_cut, sample_questions(1), False)
-        _ = self._ablation.runs_in_batches
-        del self._trial_cut
-        if not any_shape and all(choice.engine != "graph" for choice in self.choices.values()):
-            self.plain.free_trunk()
-        _warm_methods(self.program.device)
-
-    def choice_for(self, shapes: SampleShapes) -> tuning.Choice:
-        return self.choices.get(shapes, self._any_shape)
-
-    def run(self, works: Sequence[Work], go_on: GoOn, side_by_side: bool = False) -> list[Answer]:
-        """`works` have the same shapes, and ask for the same kind of thing. `side_by_side` leaves cores to others."""
-        choice = self.choice_for(works[0].shapes)
-        if side_by_side and choice.side_by_side:
-            return [
-                self._run_batch(choice.side_by_side.executable, 1, [work], go_on)[0]
-                for work in works
-            ]
-        answers: list[Answer] = []
-        while waiting := len(works) - len(answers):
-            size = (
-                1
-                if waiting == 1 or works[0].ask.method == ABLATION
-                else choice.batch_size_for(waiting)
-            )
-            batch = works[len(answers) : len(answers) + size]
-            answers += self._run_batch(choice.executables[size], size, batch, go_on)
-        return answers
-
-    @functools.cached_property
-    def _trial_cut(self) -> Cut:
-        inputs = self._probe(1)
-        return (
-            self.choice_for(tuple(array.shape[1:] for array in inputs)).executables[1].trunk(inputs)
-        )
-
-    def _run_batch(
-        self, executable: Executable, size: int, works: Sequence[Work], go_on: GoOn
+    def run(
+        self, executable: Executable, size: int, samples: Sequence[Sample], check: CancelCheck
     ) -> list[Answer]:
-        self._batch_sizes.observe(len(works))
-        padded = [*works, *[works[0]] * (size - len(works))]
-        inputs = [_stack(column) for column in zip(*[work.inputs for work in padded], strict=True)]
-        asks = [work.ask for work in padded]
-        questions = np.array([ask.question for ask in asks], np.float32)
-        if all(ask.is_usual and ask.count == 1 for ask in asks):
-            return _answers(executable.answer(inputs, questions), len(works))
+        """Runs samples of one shape and kind, padded to the executable's batch size."""
+        self._batch_sizes.observe(len(samples))
+        padded = [*samples, *[samples[0]] * (size - len(samples))]
+        columns = zip(*[sample.inputs for sample in padded], strict=True)
+        inputs = [_stack(column) for column in columns]
+        queries = [sample.query for sample in padded]
+        questions = np.array([query.question for query in queries], np.float32)
+        if all(query.is_usual and query.count == 1 for query in queries):
+            return _answers(executable.answer(inputs, questions), len(samples))
 
-        ask_head = functools.partial(
-            self._ask_head, executable, executable.trunk(inputs), asks, go_on
-        )
-        method = asks[0].method
-        answers = _answers(ask_head(questions, method), len(works))
-        wanted = [
-            ask.targets or _best_first(answer, ask)
-            for answer, ask in zip(answers, asks, strict=False)
-        ]
+        head = _Head(executable, self.plain, executable.trunk(inputs), queries, check)
+        method = queries[0].method
+        answers = _answers(head.ask(questions, method), len(samples))
+        wanted = list(map(_targets, answers, queries))
         for turn in range(1, max(map(len, wanted))):
-            go_on()
+            check()
             rows = [row for row, targets in enumerate(wanted) if turn < len(targets)]
-            questions[rows, 0] = [wanted[row][turn] for row in rows]
-            further = _answers(
-                ask_head(questions, DEFAULT_METHOD if method == CLASS_BLIND else method), len(works)
-            )
+            questions[rows, _TARGET] = [wanted[row][turn] for row in rows]
+            # A method that ignores the class needs only the further scores.
+            results = head.ask(questions, method if method.depends_on_class else DEFAULT_METHOD)
+            further = _answers(results, len(samples))
             for row in rows:
-                (one,), first = further[row].maps, answers[row].maps[0]
-                answers[row].maps.append(
-                    first._replace(target=one.target, score=one.score)
-                    if method == CLASS_BLIND
-                    else one
-                )
+                (found,) = further[row].maps
+                if not method.depends_on_class:
+                    found = answers[row].maps[0]._replace(target=found.target, score=found.score)
+                answers[row].maps.append(found)
         return answers
 
-    def _ask_head(
+
+class _Head:
+    """The part of a batch's run that comes after the trunk, and may be asked many questions."""
+
+    def __init__(
         self,
         executable: Executable,
+        plain: Resident,
         cut: Cut,
-        asks: list[Ask],
-        go_on: GoOn,
-        questions: Array,
-        method: str,
-    ) -> list[Array]:
-        mask = (
-            None
-            if asks[0].mask is None
-            else _stack([ask.mask for ask in asks if ask.mask is not None])
-        )
-        vector = (
-            None
-            if asks[0].vector is None
-            else _stack([ask.vector for ask in asks if ask.vector is not None])
-        )
-        if mask is None and vector is None:
-            results = executable.head(cut, questions, method != DEFAULT_METHOD)
+        queries: list[Query],
+        check: CancelCheck,
+    ) -> None:
+        self._executable = executable
+        self._plain = plain
+        self._cut = cut
+        self._check_cancelled = check
+        self._needs_plain_head = queries[0].needs_plain_head
+        self._mask = _stack_if_given([query.mask for query in queries])
+        self._vector = _stack_if_given([query.vector for query in queries])
+
+    def ask(self, questions: Array, method: Method) -> HeadResults:
+        """The head's results, with the maps of `method`."""
+        wants_views = not method.in_head
+        if self._needs_plain_head:
+            arguments = (self._cut, questions, wants_views, self._mask, self._vector)
+            results = self._plain.call("head", *arguments)
         else:
-            results = self.plain.head(cut, questions, method != DEFAULT_METHOD, mask, vector)
-        if method == DEFAULT_METHOD:
+            results = self._executable.head(self._cut, questions, wants_views)
+        if results.views is None:
             return results
-        reached, activations, evidence = results[-VIEWS:]
-        if method == ABLATION:
-            questions = np.column_stack(
-                [results[1][:, 0], questions[:, 1:]]
-            )  # A near tie must not change the class.
-            evidence = self._ablation.scores(cut, questions, mask, vector, go_on)[None, None]
-        (maps,) = method_function(method, self.program.device)(
-            reached, activations, evidence, questions[:, _NORMALIZE]
-        )
-        return [maps.numpy().reshape(results[0].shape), *results[1:-VIEWS]]
+
+        reached, activations, evidence = results.views
+        if method.ablates:
+            question = questions.copy()
+            question[:, _TARGET] = results.targets  # A near tie must not change the class.
+            evidence = self._ablated_scores(question, channels=activations.shape[-1])
+        with np.errstate(all="ignore"):  # A map that is not finite is refused later.
+            signed = method.formula(activations, evidence) * reached
+            maps = rectify(signed, questions[:, _NORMALIZE, None])
+        return results._replace(maps=maps.reshape(results.maps.shape))
+
+    def _ablated_scores(self, question: Array, channels: int) -> Array:
+        """One sample's whole score, and then its score without each channel: (1, 1 + channel)."""
+        cut = self._plain.derive("on_device", self._cut)
+        scores: list[float] = []
+        while len(scores) <= channels:
+            self._check_cancelled()
+            arguments = (cut, question, self._mask, self._vector, len(scores) - 1)
+            scores.extend(self._plain.call("ablated_scores", *arguments))
+        return np.array([scores[: 1 + channels]], np.float32)
 
 
-def _answers(results: list[Array], count: int) -> list[Answer]:
-    maps, summaries, rankings, *outputs = results
+def _load(model: str, build: Build, plain: Resident, threads: int | None) -> LoadedBuild:
+    engine = ENGINES[build.engine]
+    executables = {
+        size: engine.load(recipe, plain, threads, copies=1)
+        for size, recipe in build.recipes.items()
+    }
+    if not engine.in_worker:  # The worker counts its own.
+        metrics.count_compilation(model, engine.name)
+    copies = None
+    number = cores.available() // (threads or 1)
+    if build.copies_from and number > 1:
+        executable = engine.load(build.recipes[1], plain, threads or 1, copies=number)
+        copies = Copies(executable, number, min(build.copies_from, number))
+    return LoadedBuild(build.engine, executables, build.seconds, copies)
+
+
+def _answers(results: HeadResults, count: int) -> list[Answer]:
+    """Splits a batch's results into those of its first `count` samples."""
+    maps = results.maps
     peaks = maps.reshape(len(maps), -1).max(axis=1, initial=-np.inf).tolist()
-    return [
-        Answer(
-            [RawMap(maps[row], int(target), score, peaks[row], bool(no_gradient))],
-            rankings[row],
-            [output[row] for output in outputs],
-            stray_ids,
-        )
-        for row, (target, score, no_gradient, *stray_ids) in enumerate(summaries[:count].tolist())
-    ]
+    answers = []
+    for row, summary in enumerate(results.summary[:count].tolist()):
+        target, score, no_gradient, *stray_ids = summary
+        raw = RawMap(maps[row], int(target), score, peaks[row], bool(no_gradient))
+        outputs = [output[row] for output in results.outputs]
+        answers.append(Answer([raw], results.ranking[row], outputs, stray_ids))
+    return answers
 
 
-def _best_first(answer: Answer, ask: Ask) -> Sequence[int]:
-    if ask.count == 1:
+def _targets(answer: Answer, query: Query) -> Sequence[int]:
+    """The class of each map that is wanted, given the answer to the first question."""
+    if query.targets:
+        return query.targets
+    if query.count == 1:
         return [answer.maps[0].target]
-    order = np.argsort(-answer.ranking, kind="stable")
-    return order[order != ask.question.rival][: ask.count].tolist()
+    best_first = np.argsort(-answer.ranking, kind="stable")
+    return best_first[best_first != query.question.rival][: query.count].tolist()
 
 
 def _stack(arrays: Sequence[Array]) -> Array:
     return arrays[0][None] if len(arrays) == 1 else np.stack(arrays)
 
 
-@functools.cache
-def _warm_methods(device: str) -> None:
-    view = np.ones((1, 1, 1), np.float32)
-    for method in METHODS.keys() - {DEFAULT_METHOD}:
-        method_function(method, device)(
-            view[0], view, np.tile(view, 1 + (method == ABLATION)), view[0, 0]
-        )
+def _stack_if_given(arrays: Sequence[Array | None]) -> Array | None:
+    given = [array for array in arrays if array is not None]
+    return _stack(given) if given else None

@@ -1,4 +1,4 @@
-"""A queue in front of a model's engines. It has no timer: a batch is whatever arrived while the engine was busy."""
+"""A queue in front of a model's engines. A batch is whatever arrived while they were busy."""
 
 import asyncio
 import itertools
@@ -8,17 +8,18 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
-import loky
-
 from gradserve import DeadlineExceeded
-from gradserve_server.cam.methods import ABLATION
-from gradserve_server.compiler.tuning import Choice
-from gradserve_server.request.model import Model, Route
-from gradserve_server.request.requests import Job
-from gradserve_server.request.runner import Answer, Work
+from gradserve_server import cores
+from gradserve_server.request.batches import Batch, Progress, next_build, take_batch
+from gradserve_server.request.model import Model
+from gradserve_server.request.requests import Request
+from gradserve_server.request.runner import Copies, LoadedBuild
+from gradserve_server.request.samples import Answer
 
-# A run shorter than this stays on the event loop, since a hop to a thread and back costs a tenth of it.
-_INLINE_SECONDS, _INLINE_SAMPLES = 0.001, 4
+# A shorter run stays on the event loop, since a hop to a thread and back costs a tenth of it.
+_INLINE_SECONDS = 0.001
+# With this many samples there is a crowd, whose transport can go on while a thread runs them.
+_INLINE_SAMPLES = 4
 
 
 @dataclass(slots=True)
@@ -28,164 +29,152 @@ class Pace:
     seconds: float = 0
 
     def record(self, seconds: float) -> None:
-        self.seconds += (seconds - self.seconds) * (0.1 if self.seconds else 1)
+        weight = 0.1 if self.seconds else 1
+        self.seconds += (seconds - self.seconds) * weight
 
 
-@dataclass(eq=False, slots=True)
-class Ticket:
-    job: Job
+@dataclass(eq=False, slots=True, kw_only=True)
+class Queued(Progress):
+    """A request from its entry into a queue until its last run ends."""
+
+    queue: "Batcher"
     done: asyncio.Future[None]
-    answers: dict[int, Answer | Exception] = field(default_factory=dict)
-    """By the number of the run, since they may finish in any order."""
-    taken: int = 0
     submitted: float = field(default_factory=time.perf_counter)
     compute_seconds: float = 0
     queue_seconds: float = 0
 
+    def cancel(self) -> None:
+        """Drops whatever has not been computed, and frees its place in the queue at once."""
+        self.queue.cancel(self)
+
 
 @dataclass(slots=True)
-class _Batch:
-    route: Route
-    side_by_side: bool
-    works: list[Work] = field(default_factory=list)
-    places: list[tuple[Ticket, int]] = field(default_factory=list)
-    started: float = field(default_factory=time.perf_counter)
+class _Run:
+    """A batch on its way through an engine."""
 
-    def go_on(self) -> None:
-        if all(ticket.done.cancelled() for ticket, _ in self.places):
+    batch: Batch[Queued]
+    on_copy: bool
+    started: float = field(default_factory=time.perf_counter)
+    seconds: float = 0
+    answers: list[Answer | Exception] = field(default_factory=list)
+
+    def check_cancelled(self) -> None:
+        if all(queued.done.cancelled() for queued, _ in self.batch.owners):
             raise DeadlineExceeded("The caller has gone.")
 
 
-class Lane:
-    """Lives on the event loop. A large request runs a batch at a time, taking turns with the others."""
+class Batcher:
+    """One queue, with threads of its own. It lives on the event loop.
 
-    def __init__(self, model: Model, name: str, on_leaving: Callable[[Ticket], None]) -> None:
-        self._model, self._on_leaving = model, on_leaving
+    It runs one batch at a time on all of the cores or, for a crowd, several on copies of an engine.
+    """
+
+    def __init__(self, model: Model, name: str, on_leaving: Callable[[Queued], None]) -> None:
+        self._model = model
+        self._on_leaving = on_leaving
         self._loop = asyncio.get_running_loop()
-        self._threads = ThreadPoolExecutor(loky.cpu_count(), name)
-        self._threads.submit(
-            int
-        )  # Starts a thread now, since failing to later would stall the queue.
-        self.waiting: deque[Ticket] = deque()
+        self._threads = ThreadPoolExecutor(cores.available(), name)
+        self._threads.submit(int)  # Starts a thread, since failing to later would stall the queue.
+        self.waiting: deque[Queued] = deque()
         self.pace = Pace()
         self._running = 0
-        self._side_by_side = self._scheduled = False
+        self._on_copies = False
+        self._is_scheduled = False
 
-    def submit(self, job: Job) -> Ticket:
-        self.waiting.append(ticket := Ticket(job, self._loop.create_future()))
-        if self._side_by_side or not self._running:
+    def submit(self, request: Request) -> Queued:
+        queued = Queued(request, queue=self, done=self._loop.create_future())
+        self.waiting.append(queued)
+        if self._on_copies or not self._running:
             self._schedule()
-        return ticket
+        return queued
 
-    def cancel(self, ticket: Ticket) -> None:
-        ticket.done.cancel()
-        if ticket in self.waiting:
-            self.waiting.remove(ticket)
-            self._settle(ticket)
+    def cancel(self, queued: Queued) -> None:
+        queued.done.cancel()
+        if queued in self.waiting:
+            self.waiting.remove(queued)
+            self._settle(queued)
 
     def _schedule(self) -> None:
-        """Not at once, so that whatever else has arrived can join the batch."""
-        if self.waiting and not self._scheduled:
-            self._scheduled = True
+        """Starts the next batch soon, but not at once, so that other arrivals can join it."""
+        if self.waiting and not self._is_scheduled:
+            self._is_scheduled = True
             self._loop.call_soon(self._start)
 
     def _start(self) -> None:
-        self._scheduled = False
+        self._is_scheduled = False
         while self.waiting:
-            first = self.waiting[0]
-            route, (work,) = first.job.route_of(first.taken), first.job.works_from(first.taken, 1)
-            choice = (
-                None if work.ask.method == ABLATION else self._model.choice_for(route, work.shapes)
-            )
-            copies = choice.side_by_side if choice else None
-            # Once the crowd has gone the copies run dry, so that lone requests get all of the cores again.
-            is_crowded = bool(copies and self._has_at_hand(copies.worth_from - self._running))
+            build = next_build(self.waiting)
+            wants_copy = bool(build and build.copies and self._wants_another(build.copies))
             if not self._running:
-                self._side_by_side = is_crowded
-            elif not (
-                self._side_by_side and is_crowded and copies and self._running < copies.copies
-            ):
+                self._on_copies = wants_copy
+            elif not (self._on_copies and wants_copy):
                 return
-            batch = self._take(route, max(choice.seconds) if choice else 1)
+            run = _Run(take_batch(self.waiting, None if wants_copy else build), wants_copy)
             self._running += 1
-            if (
-                choice
-                and _is_brief(choice, batch.works)
-                and not any(map(self._model.may_overflow, batch.works))
-            ):
-                self._deliver(batch, *self._compute(batch))
+            if build and _is_brief(build, run.batch):
+                self._compute(run)
+                self._deliver(run)
                 return
-            self._threads.submit(self._compute_and_deliver, batch)
+            self._threads.submit(self._compute_on_thread, run)
 
-    def _has_at_hand(self, count: int) -> bool:
-        first = itertools.islice(self.waiting, max(count, 0))
-        return sum(ticket.job.runs - ticket.taken for ticket in first) >= count
+    def _wants_another(self, copies: Copies) -> bool:
+        """Whether a copy is free, and enough samples are at hand.
 
-    def _take(self, route: Route, room: int) -> _Batch:
-        batch = _Batch(route, self._side_by_side)
-        while (
-            self.waiting
-            and len(batch.works) < room
-            and (ticket := self.waiting[0]).job.route_of(ticket.taken) == route
-        ):
-            works = ticket.job.works_from(ticket.taken, room - len(batch.works))
-            batch.works += works
-            batch.places += [(ticket, ticket.taken + offset) for offset in range(len(works))]
-            ticket.taken += len(works)
-            self.waiting.popleft()
-            if ticket.taken < ticket.job.runs:
-                self.waiting.append(ticket)
-        return batch
+        Once a crowd has gone the copies run dry, so that lone requests get all of the cores again.
+        """
+        if self._running >= copies.number:
+            return False
+        needed = max(copies.worth_from - self._running, 0)
+        nearest = itertools.islice(self.waiting, needed)
+        return sum(queued.request.runs - queued.taken for queued in nearest) >= needed
 
-    def _compute(self, batch: _Batch) -> tuple[list[Answer | Exception], float]:
+    def _compute(self, run: _Run) -> None:
+        batch = run.batch
         start = time.perf_counter()
         try:
-            answers = self._model.compute(batch.route, batch.works, batch.go_on, batch.side_by_side)
+            run.answers = self._model.compute(
+                batch.route, batch.samples, batch.size, run.check_cancelled, run.on_copy
+            )
         except Exception as error:
-            answers = [error] * len(batch.works)
-        return answers, time.perf_counter() - start
+            run.answers = [error] * len(batch.samples)
+        run.seconds = time.perf_counter() - start
 
-    def _compute_and_deliver(self, batch: _Batch) -> None:
-        self._loop.call_soon_threadsafe(self._deliver, batch, *self._compute(batch), True)
+    def _compute_on_thread(self, run: _Run) -> None:
+        self._compute(run)
+        self._loop.call_soon_threadsafe(self._deliver_from_thread, run)
 
-    def _deliver(
-        self,
-        batch: _Batch,
-        answers: list[Answer | Exception],
-        seconds: float,
-        was_long: bool = False,
-    ) -> None:
-        tickets = dict.fromkeys([ticket for ticket, _ in batch.places])
-        self.pace.record((time.perf_counter() - batch.started) / (len(tickets) * self._running))
+    def _deliver_from_thread(self, run: _Run) -> None:
+        self._schedule()  # The engine gets its next batch before the replies are written.
+        self._deliver(run)
+
+    def _deliver(self, run: _Run) -> None:
+        owners = dict.fromkeys([queued for queued, _ in run.batch.owners])
+        self.pace.record((time.perf_counter() - run.started) / (len(owners) * self._running))
         self._running -= 1
-        if was_long:  # The engine gets its next batch before the replies are written.
-            self._schedule()
-        for (ticket, run), answer in zip(batch.places, answers, strict=True):
-            ticket.answers[run] = answer
-            if isinstance(answer, Exception) and ticket in self.waiting:  # It fails as a whole.
-                self.waiting.remove(ticket)
-        for ticket in tickets:
-            ticket.compute_seconds += seconds
-            if ticket.taken == ticket.job.runs or ticket not in self.waiting:
-                self._settle(ticket)
+        run.batch.record(run.answers, self.waiting)
+        for queued in owners:
+            queued.compute_seconds += run.seconds
+            if queued.taken == queued.request.runs or queued not in self.waiting:
+                self._settle(queued)
         self._schedule()
 
-    def _settle(self, ticket: Ticket) -> None:
-        """Ends a ticket that has left the queue, unless some of it is still running."""
-        if len(ticket.answers) == ticket.taken:
-            self._on_leaving(ticket)
-            ticket.queue_seconds = max(
-                time.perf_counter() - ticket.submitted - ticket.compute_seconds, 0
-            )
-            if not ticket.done.cancelled():
-                ticket.done.set_result(None)
+    def _settle(self, queued: Queued) -> None:
+        """Ends a request that has left the queue, unless some of it is still running."""
+        if len(queued.answers) < queued.taken:
+            return
+        self._on_leaving(queued)
+        elapsed = time.perf_counter() - queued.submitted
+        queued.queue_seconds = max(elapsed - queued.compute_seconds, 0)
+        if not queued.done.cancelled():
+            queued.done.set_result(None)
 
 
-def _is_brief(choice: Choice, works: list[Work]) -> bool:
-    """Whether it is sure to end soon, with no crowd whose transport could go on meanwhile."""
-    if len(works) >= _INLINE_SAMPLES or not all(
-        work.ask.is_usual and work.shapes == works[0].shapes for work in works
-    ):
+def _is_brief(build: LoadedBuild, batch: Batch[Queued]) -> bool:
+    """Whether a batch is sure to end soon, and so is better run on the event loop."""
+    samples = batch.samples
+    if build.in_worker or len(samples) >= _INLINE_SAMPLES:
         return False
-    runs = sum([work.ask.count for work in works])
-    return not choice.executables[1].may_wait and choice.seconds[1] * runs < _INLINE_SECONDS
+    if not samples[0].query.is_usual or any(sample.may_overflow for sample in samples):
+        return False
+    maps = sum([sample.query.count for sample in samples])
+    return build.seconds[1] * maps < _INLINE_SECONDS

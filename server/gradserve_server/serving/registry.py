@@ -6,43 +6,47 @@ from gradserve import InvalidArgument, NotFound
 from gradserve_server import metrics
 from gradserve_server.errors import Refusal, quote, suggest
 from gradserve_server.request.model import Model
-from gradserve_server.serving.admission import Batcher
+from gradserve_server.serving.admission import Admission
 
 
 class Registry:
-    """Lives on the event loop. A request keeps the batcher that it found, and so ends on the version it began on."""
+    """Each model's versions. It lives on the event loop.
+
+    A request keeps the `Admission` that it found, and so ends on the version that it began on.
+    """
 
     def __init__(self, on_health: Callable[[str, bool], Awaitable[None]]) -> None:
-        self._versions: dict[str, dict[int, Batcher]] = {}
+        self._versions: dict[str, dict[int, Admission]] = {}
         self._on_health = on_health
         self.draining = False
 
     @property
     def ready(self) -> list[Model]:
         """Each model's newest version."""
-        return [
-            versions[max(versions)].model
-            for _, versions in sorted(self._versions.items())
-            if versions
-        ]
+        by_name = sorted(self._versions.items())
+        return [versions[max(versions)].model for _, versions in by_name if versions]
 
     async def expect(self, name: str) -> None:
         """From now on the name is loading, and no longer unknown."""
-        if name not in self._versions:
-            versions = self._versions[name] = {}
-            metrics.start_series(
-                name, lambda: sum(batcher.depth for batcher in list(versions.values()))
-            )
-            await self._on_health(name, False)
+        if name in self._versions:
+            return
+        versions = self._versions[name] = {}
+
+        def queue_depth() -> int:
+            return sum(admission.depth for admission in list(versions.values()))
+
+        metrics.start_series(name, queue_depth)
+        await self._on_health(name, False)
 
     async def add(self, model: Model) -> None:
-        await self.remove(model.name, model.version, replacement=Batcher(model))
+        await self.remove(model.name, model.version, replacement=Admission(model))
         metrics.MODEL_INFO.labels(*_info_labels(model)).set(1)
         metrics.QUEUE_CAPACITY.labels(model.name).set(model.limits.queue_requests)
 
-    async def remove(self, name: str, version: int, replacement: Batcher | None = None) -> None:
+    async def remove(self, name: str, version: int, replacement: Admission | None = None) -> None:
         versions = self._versions[name]
-        if old := versions.pop(version, None):
+        old = versions.pop(version, None)
+        if old:
             metrics.MODEL_INFO.remove(*_info_labels(old.model))
         if replacement:
             versions[version] = replacement
@@ -55,21 +59,20 @@ class Registry:
 
     def known_name(self, name: str) -> str:
         """Returns a name that the server has, which is safe to use as a metric's label."""
-        if not name:
-            if len(self._versions) != 1:
-                raise InvalidArgument(
-                    f"The request names no model. {suggest(name, self._versions)}"
-                )
-            return next(iter(self._versions))
-        if name not in self._versions:
+        if name in self._versions:
+            return name
+        if name:
             raise NotFound(f"There is no model {quote(name)}. {suggest(name, self._versions)}")
-        return name
+        if len(self._versions) != 1:
+            raise InvalidArgument(f"The request names no model. {suggest(name, self._versions)}")
+        return next(iter(self._versions))
 
-    def find(self, name: str, version: int) -> Batcher:
-        """`name` comes from `known_name`."""
+    def find(self, name: str, version: int) -> Admission:
+        """`name` comes from `known_name`. Version 0 is the newest."""
         if self.draining:
             raise Refusal("draining", "The server is shutting down. Try another replica.")
-        if not (versions := self._versions[name]):
+        versions = self._versions[name]
+        if not versions:
             raise Refusal("loading", f"Model {name!r} has not loaded yet. Try again shortly.")
         if version and version not in versions:
             raise NotFound(
@@ -79,4 +82,5 @@ class Registry:
 
 
 def _info_labels(model: Model) -> tuple[object, ...]:
-    return model.name, model.version, model.info.engine, model.device
+    info = model.info
+    return info.name, info.version, info.engine, info.device

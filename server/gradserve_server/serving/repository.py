@@ -41,7 +41,7 @@ def versions_in(model: Path) -> Versions:
     versions = {}
     for entry in entries:
         if _is_version_number(entry.name) and entry.is_dir():
-            stamp = shared_stamp | _stamp(_files_under(entry))
+            stamp = shared_stamp | _stamp(files_under(entry))
             versions[int(entry.name)] = (entry, stamp)
     return versions
 
@@ -103,7 +103,7 @@ def _only_model(folder: Path) -> str:
     return models[0]
 
 
-def _files_under(folder: Path) -> list[Path]:
+def files_under(folder: Path) -> list[Path]:
     """Lists a folder and the files at any depth that are not hidden. Links may form cycles."""
     files = [folder]
     visited = set()

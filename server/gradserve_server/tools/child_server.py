@@ -7,12 +7,14 @@ import tempfile
 from collections.abc import Mapping
 from typing import Self
 
-from gradserve_server.cli.serve import READY
 from gradserve_server.errors import LoadError
+
+READY = "Ready on "
+"""How the line starts that a server prints when it is ready."""
 
 
 class ChildServer:
-    """Entering waits until it is ready. Leaving stops it."""
+    """A server in a child process. Entering waits until it is ready, and leaving stops it."""
 
     def __init__(self, *arguments: str, environment: Mapping[str, str] | None = None) -> None:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
@@ -27,9 +29,8 @@ class ChildServer:
 
     def __enter__(self) -> Self:
         try:
-            ready = next(
-                (line for line in self.process.stdout or () if line.startswith(READY)), None
-            )
+            lines = self.process.stdout or ()
+            ready = next((line for line in lines if line.startswith(READY)), None)
             if ready is None:
                 raise LoadError(f"The server did not start:\n{self.log}")
         except BaseException:

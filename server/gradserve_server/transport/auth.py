@@ -6,7 +6,6 @@ import ipaddress
 import logging
 import socket
 import ssl
-import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,9 +13,11 @@ from typing import Any, NoReturn
 
 import grpc
 
+from gradserve import Unauthenticated
 from gradserve_server import metrics
 from gradserve_server.errors import LoadError, cause
 from gradserve_server.text_files import read_text, read_tokens
+from gradserve_server.transport.grpc.aborting import Context, abort
 
 _OPEN_PREFIX = "/grpc.health.v1.Health/"  # Probes and load balancers hold no token.
 
@@ -25,7 +26,10 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Access:
-    """Construction refuses a set-up that is incomplete or open by accident."""
+    """Where the server listens, and who may call it.
+
+    Construction refuses a set-up that is incomplete, or open by accident.
+    """
 
     address: str
     certificate: Path | None = None
@@ -35,16 +39,17 @@ class Access:
     allow_unauthenticated: bool = False
 
     def __post_init__(self) -> None:
-        if any((self.certificate, self.key, self.client_ca)) and not (
-            self.certificate and self.key
-        ):
+        wants_tls = self.certificate or self.key or self.client_ca
+        if wants_tls and not (self.certificate and self.key):
             raise LoadError("TLS needs both --tls-cert and --tls-key.")
-        if _is_loopback(split_address(self.address)[0]):
+        host, _ = split_address(self.address)
+        if _is_loopback(host):
             return
         if not (self.token_file or self.client_ca or self.allow_unauthenticated):
             raise LoadError(
-                f"{self.address} can be reached from other machines. Add --token-file or --tls-client-ca, "
-                "or --allow-unauthenticated if the network itself keeps strangers out."
+                f"{self.address} can be reached from other machines. Add --token-file or "
+                "--tls-client-ca, or --allow-unauthenticated if the network itself keeps "
+                "strangers out."
             )
         if self.token_file and not self.certificate:
             log.warning("Tokens will cross the network in the clear. Add --tls-cert and --tls-key.")
@@ -54,21 +59,24 @@ class Access:
 
     def listen(self, server: grpc.aio.Server) -> str:
         """Returns the address, with its port filled in."""
+        credentials = self._credentials()
         try:
-            if credentials := self._credentials():
+            if credentials:
                 port = server.add_secure_port(self.address, credentials)
             else:
                 port = server.add_insecure_port(self.address)
         except RuntimeError:
             raise LoadError(
-                f"Cannot listen on {self.address}: it is in use, or is not this machine's. Change --listen."
+                f"Cannot listen on {self.address}: it is in use, or is not this machine's. "
+                "Change --listen."
             ) from None
         return f"{split_address(self.address)[0]}:{port}"
 
     def _credentials(self) -> grpc.ServerCredentials | None:
         if not (self.certificate and self.key):
             return None
-        key, chain = read_text(self.key).encode(), read_text(self.certificate).encode()
+        key = read_text(self.key).encode()
+        chain = read_text(self.certificate).encode()
         authorities = read_text(self.client_ca).encode() if self.client_ca else None
         try:  # gRPC would say only that it cannot bind.
             check = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
@@ -85,6 +93,8 @@ class Access:
 
 
 class _TokenCheck(grpc.aio.ServerInterceptor):
+    """Refuses calls that carry none of the tokens in a file."""
+
     def __init__(self, token_file: Path) -> None:
         self._digests = [_digest(token) for token in read_tokens(token_file)]
 
@@ -93,31 +103,26 @@ class _TokenCheck(grpc.aio.ServerInterceptor):
         continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]],
         details: grpc.HandlerCallDetails,
     ) -> Any:
-        scheme, _, token = str(
-            dict(details.invocation_metadata).get("authorization", "")
-        ).partition(" ")
+        authorization = dict(details.invocation_metadata).get("authorization", "")
+        scheme, _, token = str(authorization).partition(" ")
         # Digests have one length, and every one is compared, so the time taken says nothing.
         matches = sum(hmac.compare_digest(_digest(token), known) for known in self._digests)
         if (matches and scheme.lower() == "bearer") or details.method.startswith(_OPEN_PREFIX):
             return await continuation(details)
-        rpc = details.method.rpartition("/")[2]
-        metrics.count_call(
-            metrics.UNKNOWN_MODEL,
-            rpc if rpc in metrics.RPCS else "other",
-            "UNAUTHENTICATED",
-            time.perf_counter(),
-        )
-        metrics.REFUSALS.labels(metrics.UNKNOWN_MODEL, "unauthenticated").inc()
-        return grpc.stream_stream_rpc_method_handler(
-            _refuse
-        )  # As a stream, it is refused before it is read.
+        _, _, rpc = details.method.rpartition("/")
+        if rpc not in metrics.RPCS:
+            rpc = "other"
+        metrics.count_refusal(rpc, "UNAUTHENTICATED", "unauthenticated")
+        # As a stream, it is refused before it is read.
+        return grpc.stream_stream_rpc_method_handler(_refuse)
 
 
-async def _refuse(requests: object, context: grpc.aio.ServicerContext[Any, Any]) -> NoReturn:
-    await context.abort(
-        grpc.StatusCode.UNAUTHENTICATED,
-        "The token is missing or wrong. Send `authorization: Bearer TOKEN`, or give the command --token-file.",
+async def _refuse(requests: object, context: Context) -> NoReturn:
+    message = (
+        "The token is missing or wrong. Send `authorization: Bearer TOKEN`, or give the command "
+        "--token-file."
     )
+    await abort(context, Unauthenticated(message))
 
 
 def split_address(address: str) -> tuple[str, int]:

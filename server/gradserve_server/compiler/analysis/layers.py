@@ -1,20 +1,20 @@
-"""Lists a model's feature maps, names them, and finds one by name."""
+"""Lists a model's layers, and names them."""
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
 
-from gradserve import InvalidArgument
 from gradserve_server.compiler.analysis.grids import Grid, grid_of
 from gradserve_server.compiler.analysis.layouts import Layout
 from gradserve_server.compiler.analysis.shapes import Observation
 from gradserve_server.compiler.graph import kinds
 from gradserve_server.compiler.graph.graph import producer
-from gradserve_server.compiler.graph.tracing import Call, Traced
-from gradserve_server.errors import quote, suggest
+from gradserve_server.compiler.graph.traced import Call, Traced
 
 
 @dataclass(frozen=True, eq=False)
 class Layer:
+    """One call of a layer, or its calls on all of the frames of one input."""
+
     name: str
     path: tuple[str, ...]
     tensors: tuple[str, ...]
@@ -26,9 +26,12 @@ class Layer:
 
 
 class Layers:
+    """A model's layers, from input to output."""
+
     def __init__(self, traced: Traced, seen: Observation, layouts: dict[str, Layout]) -> None:
-        self._model_name = traced.name
+        self._layouts = layouts
         frames = {layout.frame[0].source for layout in layouts.values() if layout.frame}
+        self._frame_sources = {source for source in frames if source}
         self.positions = frozenset().union(*(layout.filtered_along for layout in layouts.values()))
         """The input axes that features are computed along anywhere in the model."""
         self.open_sources = frozenset(
@@ -38,70 +41,44 @@ class Layers:
             if size is None
         )
 
-        def grid(*tensors: str) -> Grid | None:
-            own = [layouts[tensor] for tensor in tensors]
-            stacked = {source for source in frames if source and not own[0].is_input}
-            return grid_of(
-                own, (own[0].filtered_along or self.positions) | stacked, self.open_sources
-            )
-
         layers = []
         for path, calls in _calls_by_path(traced, seen).items():
-            tensors = tuple(tensor for tensor, _ in calls)
-            if len(calls) == 1 or grid(*tensors):
-                layers.append(Layer("", path, tensors, grid(*tensors), calls[0][1]))
-            else:
-                layers += [
-                    Layer(f":{at}", path, (one,), grid(one), own)
-                    for at, (one, own) in enumerate(calls)
-                ]
-
-        uses = Counter(path[-1] for path in {layer.path for layer in layers})
+            layers += self._unnamed_layers(path, calls)
         order = {name: place for place, name in enumerate(traced.graph.nodes)}
-        self.all = [
-            replace(
-                layer,
-                name=("/".join(layer.path) if uses[layer.path[-1]] > 1 else layer.path[-1])
-                + layer.name,
-            )
-            for layer in sorted(layers, key=lambda layer: order[producer(layer.tensors[-1])])
+        layers.sort(key=lambda layer: order[producer(layer.tensors[-1])])
+        self.all = _named(layers)
+        self.by_name = {layer.name: layer for layer in self.all}
+
+    def _unnamed_layers(self, path: tuple[str, ...], calls: list[tuple[str, bool]]) -> list[Layer]:
+        """One layer if the calls are the frames of one input. Otherwise each has its number."""
+        tensors = tuple(tensor for tensor, _ in calls)
+        grid = self._grid(tensors)
+        if grid or len(calls) == 1:
+            _, computes = calls[0]
+            return [Layer("", path, tensors, grid, computes)]
+        return [
+            Layer(f":{number}", path, (tensor,), self._grid((tensor,)), computes)
+            for number, (tensor, computes) in enumerate(calls)
         ]
-        self._by_name = {layer.name: layer for layer in self.all}
 
-    def find(self, model: str, name: str) -> Layer:
-        """Takes a listed name, or the end of a layer's path."""
-        if (layer := self._by_name.get(name)) is None:
-            layer = self._search(model, name)
-        if layer.grid is None:
-            raise InvalidArgument(
-                f"Layer {quote(name)} of model {model!r} is not a feature map with more than one position. "
-                "GetModel lists those that are."
-            )
-        return layer
+    def _grid(self, tensors: tuple[str, ...]) -> Grid | None:
+        layouts = [self._layouts[tensor] for tensor in tensors]
+        positions = layouts[0].filtered_along or self.positions
+        if not layouts[0].is_input:
+            positions |= self._frame_sources
+        return grid_of(layouts, positions, self.open_sources)
 
-    def _search(self, model: str, name: str) -> Layer:
-        matches = [
-            layer
-            for layer in self.all
-            if any(full.endswith(f"/{name}") for full in self._full_names(layer))
-        ]
-        if len(matches) > 1:
-            listed = ", ".join(repr(layer.name) for layer in matches[:12]) + (
-                ", ..." if len(matches) > 12 else ""
-            )
-            raise InvalidArgument(
-                f"Layer {quote(name)} occurs {len(matches)} times in model {model!r}. Say which: {listed}."
-            )
-        if not matches:
-            closest = suggest(name, (layer.name for layer in self.all if layer.grid))
-            raise InvalidArgument(
-                f"Model {model!r} has no layer {quote(name)}. {closest} GetModel lists them all."
-            )
-        return matches[0]
 
-    def _full_names(self, layer: Layer) -> tuple[str, str]:
-        path = "/".join(("", self._model_name, *layer.path))
-        return path, path + layer.name.rpartition(layer.path[-1])[2]
+def _named(layers: list[Layer]) -> list[Layer]:
+    """Gives each layer its own name or, where another has that too, its whole path."""
+    uses = Counter(path[-1] for path in {layer.path for layer in layers})
+    named = []
+    for layer in layers:
+        name = layer.path[-1]
+        if uses[name] > 1:
+            name = "/".join(layer.path)
+        named.append(replace(layer, name=name + layer.name))
+    return named
 
 
 def _own_call(node: str) -> Call:
@@ -111,7 +88,10 @@ def _own_call(node: str) -> Call:
 def _calls_by_path(
     traced: Traced, seen: Observation
 ) -> dict[tuple[str, ...], list[tuple[str, bool]]]:
-    """Each call's output, and whether it computes features. An op outside any plain layer is a layer itself."""
+    """Each call's output, and whether it computes features.
+
+    An op outside any plain layer is a layer itself.
+    """
     graph = traced.graph
     nodes = [
         name for name in graph.nodes if name in graph.data_nodes and f"{name}:0" in seen.dtypes

@@ -47,16 +47,17 @@ class Lookup:
     is_learned: bool
     """Whether the ids come out of the network's own layers."""
 
-    def describe_stray(self, stray: float) -> str:
-        """Says what was wanted and what came, given the guard's report."""
+    @property
+    def stray_id_message(self) -> str:
+        """Says what was wanted and what came, with `{id}` for the guard's report."""
         if self.is_computed:
             return (
-                f"computes the id {stray:.8g} from this sample, but its layer {self.layer!r} takes "
+                f"computes the id {{id}} from this sample, but its layer {self.layer!r} takes "
                 f"ids from 0 to {self.rows - 1}. Check the values that the id is made from."
             )
         return (
             f"takes whole numbers from 0 to {self.rows - 1} as ids for layer {self.layer!r} "
-            f"but got {stray:.8g}."
+            "but got {id}."
         )
 
 

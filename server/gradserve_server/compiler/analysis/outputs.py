@@ -1,11 +1,17 @@
 """Reads each output off the graph: its task, its logits, and the layers that can explain it."""
 
-import logging
 import math
 from dataclasses import dataclass
-from pathlib import Path
 
-from gradserve import InvalidArgument
+from gradserve_server.cam.tasks import (
+    BINARY,
+    CLASSIFICATION,
+    MULTILABEL,
+    REGRESSION,
+    SEGMENTATION,
+    Scoring,
+    Task,
+)
 from gradserve_server.compiler.analysis import endings
 from gradserve_server.compiler.analysis.analyse import Analysis
 from gradserve_server.compiler.analysis.defaults import (
@@ -18,17 +24,11 @@ from gradserve_server.compiler.analysis.endings import Ending
 from gradserve_server.compiler.analysis.layers import Layer
 from gradserve_server.compiler.analysis.layouts import Axis, as_positions, size_of, sources_of
 from gradserve_server.compiler.analysis.reach import Reach, trace_reach
-from gradserve_server.compiler.formats import presets
-from gradserve_server.compiler.graph.graph import Graph
-from gradserve_server.compiler.scores import FOREGROUND, TOP_CLASS, Scoring, Task
-from gradserve_server.errors import LoadError, quote, suggest
+from gradserve_server.errors import LoadError, suggest
 from gradserve_server.settings import OutputSettings
-from gradserve_server.text_files import read_text
-
-log = logging.getLogger(__name__)
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class Output:
     """One of a model's outputs that can be explained."""
 
@@ -40,62 +40,19 @@ class Output:
     """Among the axes of `shape`."""
     ending: Ending
     scoring: Scoring
-    labels: tuple[str, ...]
-    layers: set[Layer]
+    layers: list[Layer]
+    """Those whose positions get a gradient from it."""
     reaches: dict[str, Reach]
     score_kind: str
     """What a map's score is: "probability", "log-probability", "logit" or "value"."""
     default_layer: Layer
-    default_target: int
-
-    def reach(self, layer: Layer) -> Reach:
-        return self.reaches.get(layer.tensors[0], {})
-
-    def differentiated(self, graph: Graph, layer: Layer) -> str:
-        """What a request for the logit gets at a layer: "logit", "combined_logits" or "output"."""
-        if self.ending.after(graph, layer.tensors):
-            return "logit" if len(self.ending.logits) == 1 else "combined_logits"
-        is_linear = self.ending.activation is None and endings.is_affine(graph, self.tensor)
-        return "logit" if is_linear else "output"
-
-    def label(self, target: int) -> str | None:
-        return self.labels[target] if self.labels and target >= 0 else None
-
-    def find_target(self, model: str, target: int | str) -> int:
-        classes = self.scoring.classes
-        if not isinstance(target, str):
-            if not 0 <= target < classes:
-                raise InvalidArgument(
-                    f"Model {model!r} has the targets 0 to {classes - 1}, but got {target}."
-                )
-            return int(target)
-        if not self.labels:
-            raise InvalidArgument(
-                f"Model {model!r} has no labels, but got the target {quote(target)}. "
-                f"Send an index from 0 to {classes - 1}, or set `labels`."
-            )
-        if (count := self.labels.count(target)) == 1:
-            return self.labels.index(target)
-        if count:
-            indices = [index for index, label in enumerate(self.labels) if label == target][:12]
-            raise InvalidArgument(
-                f"Model {model!r} gives the label {quote(target)} to {indices}. Send the index."
-            )
-        raise InvalidArgument(
-            f"Model {model!r} has no label {quote(target)}. {suggest(target, self.labels)}"
-        )
-
-    def check_layer(self, model: str, layer: Layer) -> Layer:
-        if layer not in self.layers:
-            raise InvalidArgument(
-                f"No gradient flows from output {self.name!r} of model {model!r} to the positions of layer "
-                f"{layer.name!r}, so its map would be blank. Try {self.default_layer.name!r}."
-            )
-        return layer
+    """The best of `layers`, which the settings may overrule."""
+    hidden_branch: Layer | None
+    """The end of a branch beside the default layer, which its map leaves out."""
 
 
 def read_output(
-    model: str, analysis: Analysis, name: str, settings: OutputSettings, folder: Path
+    analysis: Analysis, name: str, settings: OutputSettings, labels: tuple[str, ...]
 ) -> Output | None:
     """None if no feature map can explain it."""
     graph = analysis.traced.graph
@@ -118,62 +75,55 @@ def read_output(
     if default is None:
         return None
 
-    labels = _read_labels(settings.labels, folder)
     activation = (
         ending.activation
         if ending.is_direct or endings.is_probability(analysis, ending, tensor)
         else None
     )
     possible = _possible_tasks(analysis, tensor, ending, activation, len(labels))
-    if settings.task and settings.task not in possible:
-        where = " at each position" if dense else ""
-        advice = suggest(settings.task, possible)
-        raise LoadError(f"An output of {units} units{where} cannot be {settings.task!r}. {advice}")
+    task = _chosen_task(settings, possible, units, dense)
     ranks_by_output = bool(ending.logits) and not ending.is_direct
-    scoring = Scoring(
-        settings.task or possible[0], units, activation, settings.threshold, dense, ranks_by_output
-    )
-    if settings.threshold != 0.5 and not (scoring.two_sided or activation == "Sigmoid"):
-        raise LoadError(f"`threshold` is set, but output {name!r} is neither a sigmoid nor binary.")
-    if labels and len(labels) != scoring.classes:
-        hint = (
-            " A single unit is two classes: name the negative one first."
-            if scoring.two_sided
-            else ""
-        )
-        raise LoadError(
-            f"Output {name!r} has {scoring.classes} classes but got {len(labels)} labels.{hint}"
-        )
+    scoring = Scoring(task, units, activation, settings.threshold, dense, ranks_by_output)
+    _check_settings(name, scoring, labels)
 
-    is_open = dense and bool(analysis.layers.open_sources)
-    output = Output(
+    open_shape: tuple[int | None, ...] = shape
+    if dense and analysis.layers.open_sources:
+        open_shape = tuple(size if axis == class_axis else None for axis, size in enumerate(shape))
+    is_linear = not ending.logits and endings.is_affine(graph, tensor)
+    return Output(
         name=name,
         tensor=tensor,
-        shape=tuple(
-            None if is_open and axis != class_axis else size for axis, size in enumerate(shape)
-        ),
+        shape=open_shape,
         class_axis=class_axis,
         ending=ending,
         scoring=scoring,
-        labels=labels,
-        layers=set(layers),
+        layers=layers,
         reaches=reaches,
-        score_kind=_score_kind(
-            scoring, is_linear=not ending.logits and endings.is_affine(graph, tensor)
-        ),
+        score_kind=_score_kind(scoring, is_linear=is_linear),
         default_layer=default,
-        default_target=FOREGROUND if scoring.task == "segmentation" else TOP_CLASS,
+        hidden_branch=parallel_branch(analysis, candidates, default),
     )
-    if settings.layer:
-        output.default_layer = output.check_layer(
-            model, analysis.layers.find(model, settings.layer)
-        )
-    elif beside := parallel_branch(analysis, candidates, default):
-        message = "Model %r has parallel branches: by default its maps show %r and not %r. Choose with `layer`."
-        log.warning(message, model, default.name, beside.name)
-    if settings.default_target is not None:
-        output.default_target = output.find_target(model, settings.default_target)
-    return output
+
+
+def _chosen_task(settings: OutputSettings, possible: list[Task], units: int, dense: bool) -> Task:
+    if settings.task is None:
+        return possible[0]
+    by_name = {task.name: task for task in possible}
+    if settings.task not in by_name:
+        where = " at each position" if dense else ""
+        advice = suggest(settings.task, by_name)
+        raise LoadError(f"An output of {units} units{where} cannot be {settings.task!r}. {advice}")
+    return by_name[settings.task]
+
+
+def _check_settings(name: str, scoring: Scoring, labels: tuple[str, ...]) -> None:
+    if scoring.threshold != 0.5 and not scoring.has_threshold:
+        raise LoadError(f"`threshold` is set, but output {name!r} is neither a sigmoid nor binary.")
+    if labels and len(labels) != scoring.classes:
+        message = f"Output {name!r} has {scoring.classes} classes but got {len(labels)} labels."
+        if scoring.two_sided:
+            message += " A single unit is two classes: name the negative one first."
+        raise LoadError(message)
 
 
 def _class_axis(analysis: Analysis, tensor: str) -> tuple[int, int]:
@@ -220,38 +170,23 @@ def _possible_tasks(
         # A detector lists its scales end to end, and its sigmoids are boxes as well as scores.
         is_list = not per_position and any(node.op == "ConcatV2" for node in ending.tail)
         if (activation and not is_list) or (units > 1 and per_position) or names_two_classes:
-            return ["segmentation", "regression"]
-        return ["regression", "segmentation"]
+            return [SEGMENTATION, REGRESSION]
+        return [REGRESSION, SEGMENTATION]
     if units == 1:
         is_probability = activation == "Sigmoid" or (
             activation == "Softmax" and not ending.is_direct
         )
-        return (
-            ["binary", "regression"]
-            if is_probability or names_two_classes
-            else ["regression", "binary"]
-        )
+        return [BINARY, REGRESSION] if is_probability or names_two_classes else [REGRESSION, BINARY]
     if activation == "Sigmoid":
-        return ["multilabel", "classification", "regression"]
+        return [MULTILABEL, CLASSIFICATION, REGRESSION]
     if shape == (units, 1) and not activation:  # One value for each step of a forecast.
-        return ["regression", "classification", "multilabel"]
-    return ["classification", "multilabel", "regression"]
+        return [REGRESSION, CLASSIFICATION, MULTILABEL]
+    return [CLASSIFICATION, MULTILABEL, REGRESSION]
 
 
 def _score_kind(scoring: Scoring, *, is_linear: bool) -> str:
-    if scoring.task == "regression":
+    if not scoring.task.has_classes:
         return "value"
     if scoring.activation:
         return "log-probability" if scoring.activation == "LogSoftmax" else "probability"
     return "logit" if is_linear else "value"
-
-
-def _read_labels(labels: tuple[str, ...] | str | Path | None, folder: Path) -> tuple[str, ...]:
-    if not isinstance(labels, str | Path):
-        return labels or ()
-    if labels == "imagenet":
-        return presets.imagenet_labels()
-    lines = read_text(folder / Path(labels).expanduser()).split("\n")
-    if not (found := tuple(line.strip() for line in lines if line.strip())):
-        raise LoadError(f"The labels file {str(labels)!r} is empty.")
-    return found

@@ -14,8 +14,7 @@ from gradserve_server.compiler.formats import detectors
 from gradserve_server.compiler.formats.stored_code import refuse_code_in_config
 from gradserve_server.errors import LoadError, cause
 from gradserve_server.private.keras import preset_class, preset_file
-from gradserve_server.request.preprocess import ResizeThenCrop
-from gradserve_server.settings import ModelSettings, Preprocessing
+from gradserve_server.settings import ModelSettings, Preprocessing, ResizeThenCrop
 
 IMAGENET_CLASSES = 1000
 _DOWNLOAD_ADVICE = "Check its name and your network connection."

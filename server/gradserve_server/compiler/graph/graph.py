@@ -132,11 +132,6 @@ class Graph:
                 weights[name] = self.weights[name]
         return replace(self, nodes=nodes, weights=weights)
 
-    def replace_weights(self, equal: Mapping[str, tf.Tensor]) -> None:
-        """Swaps some weights for other tensors of the same values."""
-        for graph in (self, self.with_constants_as_weights):
-            graph.weights.update(equal)
-
     def places(self, tensors: Iterable[str]) -> list[tuple[int, str]]:
         """Identifies each tensor by its node's index and its own, for use in a cache key.
 

@@ -14,12 +14,10 @@ from gradserve_server.compiler.graph.conditionals import settle_conditionals
 from gradserve_server.compiler.graph.flattening import flatten, raised_precision
 from gradserve_server.compiler.graph.graph import Graph
 from gradserve_server.compiler.graph.ops import shape_of
-from gradserve_server.compiler.graph.traced import Call, Traced
+from gradserve_server.compiler.graph.traced import Traced
 from gradserve_server.errors import LoadError, cause
 from gradserve_server.private.keras import is_keras_3_export
 from gradserve_server.settings import InputSettings
-
-__all__ = ["Call", "Traced", "trace"]
 
 
 class _Trace(NamedTuple):

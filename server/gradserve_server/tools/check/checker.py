@@ -9,19 +9,19 @@ from typing import Any
 
 import numpy as np
 
-from gradserve import InvalidArgument, Options
+from gradserve import InvalidArgument, Options, samples
 from gradserve.results import Array
-from gradserve.samples import Sample, sample_entries
-from gradserve_server.cam.methods import ABLATION, DEFAULT_METHOD, METHODS
+from gradserve_server.cam.methods import METHODS
 from gradserve_server.compiler.analysis.layers import Layer
-from gradserve_server.compiler.cut import cut
+from gradserve_server.description import Route
 from gradserve_server.request.inputs import Prepared
-from gradserve_server.request.model import Model
 from gradserve_server.request.options import Plan
 from gradserve_server.request.placement import Overlay, Placement
 from gradserve_server.request.postprocess import own_map
-from gradserve_server.request.requests import Job
-from gradserve_server.request.runner import Answer, GoOn, RawMap, Runner, Work
+from gradserve_server.request.requests import Request
+from gradserve_server.request.runner import CancelCheck
+from gradserve_server.request.samples import Answer, RawMap, Sample
+from gradserve_server.serving.in_process import InProcessModel
 from gradserve_server.tools.check import measures
 from gradserve_server.tools.check.randomising import RandomHeads
 from gradserve_server.tools.check.verdict import RANDOM, Candidate, Finding
@@ -30,177 +30,209 @@ _ABLATION_SECONDS = 3.0
 _RANDOM_MAPS = 2
 _SAME_MAP = 1e-4
 
+Measure = Callable[[Array, Array], Finding]
+"""Scores a map, given a second one that breaks its ties."""
+
 
 class _TooSlow(Exception):
-    pass
+    """A map was given up, since it had taken too long."""
 
 
 class Checker:
-    """Without `methods` it tries all, but leaves out Ablation-CAM at any layer where that is slow."""
+    """Compares methods at some layers of a model.
+
+    Without `methods` it tries all, but leaves out an ablation at any layer where that is slow.
+    """
 
     def __init__(
-        self, model: Model, layers: Sequence[Layer], methods: Sequence[str] = (), seed: int = 0
+        self,
+        model: InProcessModel,
+        layers: Sequence[Layer],
+        methods: Sequence[str] = (),
+        seed: int = 0,
     ) -> None:
-        self._model, self._output, self._seed, self._limits_ablation = (
-            model,
-            model.default_output,
-            seed,
-            not methods,
-        )
-        names = list(dict.fromkeys(methods or METHODS))
-        for name in names:
-            Plan(model, Options(method=name))
-        self._candidates = {
-            layer: [Candidate(layer.name, name) for name in (RANDOM, *names)] for layer in layers
-        }
-        for layer in layers:
-            if (route := (self._output, layer)) not in model.runners:
-                program = cut(model.name, model.analysis, *route, model.device)
-                model.runners[route] = Runner(program, model.analysis.probe)
-        self._placements = {
-            layer: Placement(layer, model.inputs, self._output.reach(layer)) for layer in layers
-        }
-        self._heads = RandomHeads(model, layers)
-        self._randomised = {
-            one: self._heads.runner(one, model.runners[self._output, one].program) for one in layers
-        }
+        self._model = model
+        self._output = model.description.default_output
+        self._seed = seed
+        self._limits_ablation = not methods
         self.engines: set[str] = set()
         """Those that the times were taken on."""
         self.count = 0
+
+        methods = list(dict.fromkeys(methods or METHODS))
+        for method in methods:
+            Plan(model, Options(method=method))  # Refuses an unknown one.
+        self._heads = RandomHeads(model, layers)
+        self._candidates = {}
+        self._placements = {}
+        self._randomised = {}
+        for layer in layers:
+            name = layer.name
+            model.list_route(Route(self._output.name, name))
+            self._candidates[name] = [Candidate(name, method) for method in (RANDOM, *methods)]
+            (self._placements[name],) = Plan(model, Options(layer=name)).placements
+            self._randomised[name] = self._heads.runner(layer)
 
     @property
     def candidates(self) -> list[Candidate]:
         return [candidate for own in self._candidates.values() for candidate in own]
 
-    def prepare(self, sample: Sample, *, preprocessed: bool = False) -> Work:
+    def prepare(self, sample: samples.Sample, *, preprocessed: bool = False) -> Sample:
         """Checks and preprocesses a sample as serving does."""
-        return Job(
-            Plan(self._model, Options(preprocessed=preprocessed)), sample_entries(sample), 1
-        ).works[0]
+        plan = Plan(self._model, Options(preprocessed=preprocessed))
+        return Request(plan, samples.sample_entries(sample), 1).samples[0]
 
-    def add(self, work: Work, advance: Callable[[], object] = lambda: None) -> None:
-        """Measures one sample, for the target that serving would choose. Calls `advance` after each candidate."""
-        target = self._answer(self._output.default_layer, work).maps[0].target
+    def add(self, sample: Sample, advance: Callable[[], object] = lambda: None) -> None:
+        """Measures one sample, for the target that serving would choose.
+
+        Calls `advance` after each candidate.
+        """
+        target = self._answer(self._output.default_layer, sample).maps[0].target
         self._heads.draw([self._seed, self.count])
         for layer in self._candidates:
-            self._add_at(layer, self._asking(work, target=target), advance)
+            self._add_at(layer, self._asking(sample, target=target), advance)
         self.count += 1
 
-    def _add_at(self, layer: Layer, work: Work, advance: Callable[[], object]) -> None:
+    def _add_at(self, layer: str, sample: Sample, advance: Callable[[], object]) -> None:
         chance, *candidates = self._candidates[layer]
-        target, relative = int(work.ask.question.target), self._output.scoring.task != "regression"
-        occlusion, over_input = self._occlusion(layer, work)
-        choice = self._model.choice_for((self._output, layer), work.shapes)
-        self.engines.add(choice.engine if choice else "graph")
-
-        def measured(heatmap: Array, tie_breaker: Array) -> Finding:
-            laid = over_input(heatmap)
-            areas = occlusion.areas(laid, over_input(tie_breaker - tie_breaker.min()))
-            return Finding(*areas, occlusion.drop(laid, relative=relative))
-
-        upward, downward = (
-            self._heatmap(
-                layer, self._asking(work, target=target, normalize=False, counterfactual=flip)
-            )
-            for flip in (False, True)
-        )
-        random = np.random.default_rng([self._seed, self.count])
-        noises = [measures.random_like(upward - downward, random) for _ in range(_RANDOM_MAPS)]
-        found = [measured(np.maximum(one, 0) / (max(one.max(), 0) or 1), one) for one in noises]
-        # Deleting by a map is inserting by its reverse, which is as random. So both areas estimate one number.
-        area = float(np.mean([(one.deletion, one.insertion) for one in found]))
-        chance.findings.append(Finding(area, area, float(np.mean([one.drop for one in found]))))
+        target = int(sample.query.question.target)
+        self.engines.add(self._model.engine_for(Route(self._output.name, layer), sample))
+        measure = self._measure(layer, sample)
+        noises = self._random_maps(layer, sample, target)
+        chance.findings.append(_by_chance(noises, measure))
         advance()
 
-        # Behind pooling and one dense layer, several methods give one map. It is measured once, so they tie exactly.
+        # Behind pooling and one dense layer, several methods give one map. It is measured once, so
+        # that they tie exactly.
         known: list[tuple[Array, Finding]] = []
         for candidate in candidates:
-            asked = self._asking(work, target=target, method=candidate.method)
-            if not self.count and candidate.method != DEFAULT_METHOD:
+            asked = self._asking(sample, target=target, method=candidate.method)
+            if not self.count:
                 candidate.skipped = self._warm(layer, asked)
             if not candidate.skipped:
                 start = time.perf_counter()
                 heatmap = self._heatmap(layer, asked)
                 milliseconds = (time.perf_counter() - start) * 1000
-                same = next(
-                    (one for other, one in known if np.abs(heatmap - other).max() < _SAME_MAP), None
+                finding = _known_finding(known, heatmap) or measure(heatmap, noises[0])
+                known.append((heatmap, finding))
+                finding = finding._replace(
+                    blank=float(not heatmap.any()),
+                    change=self._change(layer, asked, heatmap),
+                    milliseconds=milliseconds,
                 )
-                known.append((heatmap, finding := same or measured(heatmap, noises[0])))
-                blank, change = float(not heatmap.any()), self._change(layer, asked, heatmap)
-                candidate.findings.append(
-                    finding._replace(blank=blank, change=change, milliseconds=milliseconds)
-                )
+                candidate.findings.append(finding)
             advance()
 
-    def _occlusion(
-        self, layer: Layer, work: Work
-    ) -> tuple[measures.Occlusion, Callable[[Array], Array]]:
-        """Returns a function that lays a map over the input, too. The model's other inputs stay whole."""
-        placement, overlay = self._overlay(layer, work, self._answer(layer, work).maps[0].heatmap)
-        axes = placement.axes
-        sent = placement.sent([Prepared(array, array.shape) for array in work.inputs])
-        sample = sent.array
-        shape = [size if axis in axes else 1 for axis, size in enumerate(sample.shape)]
+    def _random_maps(self, layer: str, sample: Sample, target: int) -> list[Array]:
+        """Signed maps that are as smooth as Grad-CAM's, but have nothing to do with the sample."""
+        asking = functools.partial(self._asking, sample, target=target, normalize=False)
+        upward = self._heatmap(layer, asking())
+        downward = self._heatmap(layer, asking(counterfactual=True))
+        random = np.random.default_rng([self._seed, self.count])
+        return [measures.random_like(upward - downward, random) for _ in range(_RANDOM_MAPS)]
+
+    def _measure(self, layer: str, sample: Sample) -> Measure:
+        """A way to score this layer's maps of one sample. The model's other inputs stay whole."""
+        placement, overlay = self._overlay(layer, sample, self._answer(layer, sample).maps[0])
+        sent = placement.sent([Prepared(array, array.shape) for array in sample.inputs])
+        shape = [size if axis in placement.axes else 1 for axis, size in enumerate(sent.shape)]
 
         def score(altered: Array) -> float:
-            inputs = [altered if array is sample else array for array in work.inputs]
-            try:
-                answer = self._answer(self._output.default_layer, work._replace(inputs=inputs))
-            except InvalidArgument as error:
-                raise InvalidArgument(
-                    f"With part or all of it replaced by its mean: {error}"
-                ) from None
-            found = answer.maps[0]
-            return measures.comparable_score(
-                self._output.scoring, found.score, found.target, answer.ranking
-            )
+            inputs = [altered if array is sent.array else array for array in sample.inputs]
+            return self._score(sample._replace(inputs=inputs))
 
         def over_input(heatmap: Array) -> Array:
             return overlay.resized(heatmap, placement.frames(sent)).reshape(shape)
 
-        return measures.Occlusion(sample, axes, score), over_input
+        occlusion = measures.Occlusion(sent.array, placement.axes, score)
+        is_relative = self._output.scoring.task.has_classes
 
-    def _warm(self, layer: Layer, work: Work) -> str:
-        """Returns a reason to skip the candidate, if there is one."""
-        limit = (
-            _ABLATION_SECONDS if self._limits_ablation and work.ask.method == ABLATION else math.inf
+        def measure(heatmap: Array, tie_breaker: Array) -> Finding:
+            laid = over_input(heatmap)
+            areas = occlusion.areas(laid, over_input(tie_breaker - tie_breaker.min()))
+            return Finding(*areas, occlusion.drop(laid, relative=is_relative))
+
+        return measure
+
+    def _score(self, altered: Sample) -> float:
+        try:
+            answer = self._answer(self._output.default_layer, altered)
+        except InvalidArgument as error:
+            raise InvalidArgument(f"With part or all of it replaced by its mean: {error}") from None
+        raw = answer.maps[0]
+        return measures.comparable_score(
+            self._output.scoring, raw.score, raw.target, answer.ranking
         )
+
+    def _warm(self, layer: str, sample: Sample) -> str:
+        """Returns a reason to skip the candidate, if there is one."""
+        limit = math.inf
+        if self._limits_ablation and sample.query.method.ablates:
+            limit = _ABLATION_SECONDS
         for _ in range(2):  # The first try also traces the head.
             with contextlib.suppress(_TooSlow):
-                self._answer(layer, work, functools.partial(_stop_after, time.monotonic() + limit))
+                self._answer(
+                    layer, sample, functools.partial(_stop_after, time.monotonic() + limit)
+                )
                 return ""
         return f"over {limit:g} s a map"
 
-    def _change(self, layer: Layer, work: Work, heatmap: Array) -> float:
-        if (runner := self._randomised[layer]) is None or not heatmap.any():
+    def _change(self, layer: str, sample: Sample, heatmap: Array) -> float:
+        """How far the map moves behind a random head."""
+        runner = self._randomised[layer]
+        if runner is None or not heatmap.any():
             return math.nan
-        other = self._as_served(layer, work, runner.run([work], lambda: None)[0].maps[0])
+        executable = runner.build_for(sample.shapes).executables[1]
+        (answer,) = runner.run(executable, 1, [sample], lambda: None)
+        other = self._as_served(layer, sample, answer.maps[0])
         return measures.change(heatmap, other) if np.isfinite(other).all() else math.nan
 
-    def _asking(self, work: Work, **options: Any) -> Work:
-        return work._replace(ask=Plan(self._model, Options(**options)).ask)
+    def _asking(self, sample: Sample, **options: Any) -> Sample:
+        return sample._replace(query=Plan(self._model, Options(**options)).query)
 
-    def _heatmap(self, layer: Layer, work: Work) -> Array:
-        return self._as_served(layer, work, self._answer(layer, work).maps[0])
+    def _heatmap(self, layer: str, sample: Sample) -> Array:
+        return self._as_served(layer, sample, self._answer(layer, sample).maps[0])
 
-    def _as_served(self, layer: Layer, work: Work, raw: RawMap) -> Array:
-        _, overlay = self._overlay(layer, work, raw.heatmap)
-        return own_map(raw, overlay, normalize=work.ask.question.normalize)[0]
+    def _as_served(self, layer: str, sample: Sample, raw: RawMap) -> Array:
+        _, overlay = self._overlay(layer, sample, raw)
+        heatmap, _ = own_map(raw, overlay, normalize=sample.query.question.normalize)
+        return heatmap
 
-    def _overlay(self, layer: Layer, work: Work, heatmap: Array) -> tuple[Placement, Overlay]:
+    def _overlay(self, layer: str, sample: Sample, raw: RawMap) -> tuple[Placement, Overlay]:
         placement = self._placements[layer]
-        overlay = placement.overlay(work.shapes, heatmap.shape)
+        overlay = placement.overlay(sample.shapes, raw.heatmap.shape)
         if overlay is None:
             raise InvalidArgument(
-                f"At this size, layer {layer.name!r} cannot be laid over the input. List the size first in `shapes`."
+                f"At this size, layer {layer!r} cannot be laid over the input. "
+                "List the size first in `shapes`."
             )
         return placement, overlay
 
-    def _answer(self, layer: Layer, work: Work, go_on: GoOn = lambda: None) -> Answer:
-        (answer,) = self._model.compute((self._output, layer), [work], go_on)
+    def _answer(self, layer: str, sample: Sample, check: CancelCheck = lambda: None) -> Answer:
+        route = Route(self._output.name, layer)
+        (answer,) = self._model.compute(route, [sample], check_cancelled=check)
         if isinstance(answer, Exception):
             raise answer
         return answer
+
+
+def _by_chance(noises: list[Array], measure: Measure) -> Finding:
+    """What random maps score."""
+    findings = []
+    for noise in noises:
+        positive = np.maximum(noise, 0)
+        findings.append(measure(positive / (positive.max() or 1), noise))
+    # Deleting by a map is inserting by its reverse, which is as random. So both areas estimate one
+    # number.
+    area = float(np.mean([(finding.deletion, finding.insertion) for finding in findings]))
+    return Finding(area, area, float(np.mean([finding.drop for finding in findings])))
+
+
+def _known_finding(known: list[tuple[Array, Finding]], heatmap: Array) -> Finding | None:
+    for other, finding in known:
+        if np.abs(heatmap - other).max() < _SAME_MAP:
+            return finding
+    return None
 
 
 def _stop_after(deadline: float) -> None:

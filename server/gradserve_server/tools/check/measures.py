@@ -8,16 +8,16 @@ import scipy.special
 import scipy.stats
 
 from gradserve.results import Array
-from gradserve_server.compiler.scores import Scoring
+from gradserve_server.cam.tasks import Scoring
 
 STEPS = 8
 
 
 def comparable_score(scoring: Scoring, score: float, target: int, logits: Array) -> float:
-    """The target's probability, whether or not the model ends in an activation. A regression keeps its value."""
-    if scoring.activation or scoring.task == "regression":
+    """The target's probability, with or without a last activation. A quantity stays as it is."""
+    if scoring.activation or not scoring.task.has_classes:
         return score
-    if scoring.task == "classification":
+    if scoring.task.classes_compete:
         return float(scipy.special.softmax(logits.astype(np.float64))[target])
     return float(scipy.special.expit(score))
 

@@ -7,12 +7,49 @@ from typing import TypeVar
 
 from google.protobuf.message import DecodeError, Message
 
-from gradserve import InvalidArgument, Map, ModelInfo, Options, Result, wire
+from gradserve import Error, InvalidArgument, Map, ModelInfo, Options, Result, wire
 from gradserve.results import Shape
 from gradserve.samples import Entry
 from gradserve.v1 import explain_pb2 as pb
 
 _M = TypeVar("_M", bound=Message)
+
+
+class ExplainMessage:
+    """An `ExplainRequest`, as the pipeline reads it. See `serving.pipeline.Message`."""
+
+    def __init__(self, request: pb.ExplainRequest, size: int) -> None:
+        self._request = request
+        self.size = size
+        self.request_id = request.request_id
+        self.model = request.model
+        self.version = request.version
+        self.sample_count = request.sample_count
+        self.accepts_large_reply = request.accept_large_reply
+
+    def serialized_options(self) -> bytes:
+        return self._request.options.SerializeToString()
+
+    def options(self) -> Options:
+        return wire.read_options(self._request.options)
+
+    def entries(self) -> list[Entry]:
+        entries: list[Entry] = []
+        for place, entry in enumerate(self._request.inputs):
+            kind = entry.WhichOneof("content")
+            if kind is None:
+                raise InvalidArgument(
+                    f"Input {place} of the request holds neither a tensor nor an image."
+                )
+            content = entry.image if kind == "image" else wire.read_tensor(entry.tensor)
+            entries.append((entry.name, content))
+        return entries
+
+    def ranks(self) -> list[int | None]:
+        return [
+            None if entry.HasField("image") else len(entry.tensor.shape)
+            for entry in self._request.inputs
+        ]
 
 
 def parse(kind: type[_M], content: bytes) -> _M:
@@ -24,35 +61,46 @@ def parse(kind: type[_M], content: bytes) -> _M:
         ) from None
 
 
-def read_entries(request: pb.ExplainRequest) -> list[Entry]:
-    entries: list[Entry] = []
-    for place, entry in enumerate(request.inputs):
-        content = entry.WhichOneof("content")
-        if content is None:
-            raise InvalidArgument(
-                f"Input {place} of the request holds neither a tensor nor an image."
-            )
-        entries.append(
-            (entry.name, entry.image if content == "image" else wire.read_tensor(entry.tensor))
-        )
-    return entries
+def read_unary(content: bytes) -> ExplainMessage:
+    return ExplainMessage(parse(pb.ExplainRequest, content), len(content))
 
 
-def write_response(results: Sequence[Result], response: pb.ExplainResponse) -> None:
+def read_streamed(content: bytes) -> ExplainMessage:
+    return ExplainMessage(parse(pb.ExplainStreamRequest, content).request, len(content))
+
+
+def write_unary(results: Sequence[Result]) -> bytes:
+    response = pb.ExplainResponse()
+    _write_response(results, response)
+    return response.SerializeToString()
+
+
+def write_streamed(results: Sequence[Result]) -> bytes:
+    message = pb.ExplainStreamResponse(request_id=results[0].request_id)
+    _write_response(results, message.response)
+    return message.SerializeToString()
+
+
+def write_streamed_failure(request_id: str, error: Error) -> bytes:
+    number, _ = error.code.value
+    failure = pb.ExplainStreamResponse(request_id=request_id, code=number, message=str(error))
+    return failure.SerializeToString()
+
+
+def _write_response(results: Sequence[Result], response: pb.ExplainResponse) -> None:
     first = results[0]
-    response.request_id, response.model, response.model_version = (
-        first.request_id,
-        first.model,
-        first.model_version,
-    )
-    response.fingerprint, response.engine = first.fingerprint, first.engine
+    response.request_id = first.request_id
+    response.model = first.model
+    response.model_version = first.model_version
+    response.fingerprint = first.fingerprint
+    response.engine = first.engine
     response.options.CopyFrom(_options_message(first.options))
     for result in results:
         explanation = response.explanations.add(
             predicted=result.predicted, predicted_label=result.predicted_label
         )
-        for one in result.maps:
-            _write_map(one, explanation.maps.add())
+        for finished in result.maps:
+            _write_map(finished, explanation.maps.add())
         for name, value in result.named_outputs.items():
             output = explanation.outputs.add(name=name)
             if value is not None:
@@ -63,29 +111,29 @@ def write_response(results: Sequence[Result], response: pb.ExplainResponse) -> N
 
 @functools.lru_cache(256)
 def _options_message(resolved: Options) -> pb.Options:
-    wire.write_options(resolved, message := pb.Options())
+    message = pb.Options()
+    wire.write_options(resolved, message)
     return message
 
 
-def _write_map(one: Map, message: pb.Map) -> None:
-    message.target, message.label, message.score, message.blank = (
-        one.target,
-        one.label or "",
-        one.score,
-        one.blank,
-    )
-    message.layer, message.input = one.layer, one.input
-    message.axes.extend(one.axes)
-    message.align = one.align or ""
-    message.score_kind = one.score_kind
-    message.no_gradient = one.no_gradient
-    for start, stop in one.spans:
+def _write_map(finished: Map, message: pb.Map) -> None:
+    message.target = finished.target
+    message.label = finished.label or ""
+    message.score = finished.score
+    message.blank = finished.blank
+    message.layer = finished.layer
+    message.input = finished.input
+    message.axes.extend(finished.axes)
+    message.align = finished.align or ""
+    message.score_kind = finished.score_kind
+    message.no_gradient = finished.no_gradient
+    for start, stop in finished.spans:
         message.spans.add(start=start, stop=stop)
-    if one.heatmap is not None:
-        wire.write_tensor(one.heatmap, message.heatmap)
-    if one.picture:
-        message.picture = one.picture
-    for region in one.regions:
+    if finished.heatmap is not None:
+        wire.write_tensor(finished.heatmap, message.heatmap)
+    if finished.picture:
+        message.picture = finished.picture
+    for region in finished.regions:
         message.regions.add(**dataclasses.asdict(region))
 
 
@@ -98,28 +146,28 @@ def model_info(info: ModelInfo) -> pb.ModelInfo:
         device=info.device,
         inputs=[
             pb.InputInfo(
-                name=one.name,
-                dtype=one.dtype,
-                shape=_sizes(one.shape),
-                accepts_images=one.accepts_images,
-                position_axes=one.position_axes,
+                name=given.name,
+                dtype=given.dtype,
+                shape=_sizes(given.shape),
+                accepts_images=given.accepts_images,
+                position_axes=given.position_axes,
             )
-            for one in info.inputs
+            for given in info.inputs
         ],
         outputs=[
             pb.OutputInfo(
-                name=one.name,
-                shape=_sizes(one.shape),
-                task=one.task,
-                classes=one.classes,
-                labels=one.labels,
-                default_layer=one.default_layer,
+                name=output.name,
+                shape=_sizes(output.shape),
+                task=output.task,
+                classes=output.classes,
+                labels=output.labels,
+                default_layer=output.default_layer,
             )
-            for one in info.outputs
+            for output in info.outputs
         ],
         layers=[
-            pb.LayerInfo(name=one.name, shape=_sizes(one.shape), warm=one.warm)
-            for one in info.layers
+            pb.LayerInfo(name=layer.name, shape=_sizes(layer.shape), warm=layer.warm)
+            for layer in info.layers
         ],
         default_layer=info.default_layer,
         batch_sizes=info.batch_sizes,

@@ -1,0 +1,80 @@
+"""A model as the compiler leaves it: all that TensorFlow needs in order to run any route of it."""
+
+import pickle
+import weakref
+from pathlib import Path
+
+import tensorflow as tf
+
+from gradserve.results import Array
+from gradserve_server import allocator
+from gradserve_server.compiler import devices
+from gradserve_server.compiler.analysis.analyse import Analysis
+from gradserve_server.compiler.analysis.outputs import Output
+from gradserve_server.compiler.cut import cut
+from gradserve_server.compiler.graph import tables
+from gradserve_server.compiler.overflow import OverflowCheck
+from gradserve_server.description import Route
+from gradserve_server.engines.reference import PlainGraph
+
+_PYTHON_OPS = {"EagerPyFunc", "PyFunc", "PyFuncStateless"}
+
+
+class TracedModel:
+    """A flat graph and its analysis, without the model that they came from.
+
+    Threads may share it.
+    """
+
+    def __init__(
+        self, name: str, analysis: Analysis, outputs: dict[str, Output], device: str
+    ) -> None:
+        self.analysis = analysis
+        self.outputs = outputs
+        self.overflow = OverflowCheck(analysis, device)
+        self._name = name
+        self._device = device
+        self._routes: weakref.WeakValueDictionary[Route, PlainGraph] = weakref.WeakValueDictionary()
+
+    def route(self, route: Route) -> PlainGraph:
+        """Cuts the model at a layer, unless someone still holds that cut."""
+        plain = self._routes.get(route)
+        if plain is None:
+            output = self.outputs[route.output]
+            layer = self.analysis.layers.by_name[route.layer]
+            plain = PlainGraph(cut(self._name, self.analysis, output, layer, self._device))
+            self._routes[route] = plain
+        return plain
+
+    def overflowing_layer(self, inputs: list[Array]) -> str | None:
+        return self.overflow.overflowing_layer(inputs)
+
+    def measured_overflow_limit(self) -> float:
+        return self.overflow.measured_limit
+
+    @property
+    def is_portable(self) -> bool:
+        """Whether another process could run it, without loading the model's source.
+
+        Lookup tables, Python functions and a library's custom ops cannot leave their process.
+        """
+        graph = self.analysis.traced.graph
+        ops = {node.op for node in graph.nodes.values()}
+        ops |= {node.op for body in graph.library.values() for node in body.node_def}
+        has_table = any(weight.dtype == tf.resource for weight in graph.weights.values())
+        if has_table or ops & (tables.MAKERS | _PYTHON_OPS):
+            return False
+        return all(hasattr(tf.raw_ops, op) or op in graph.library for op in ops)
+
+    def save(self, path: Path) -> None:
+        with path.open("wb") as file:
+            pickle.dump((self.analysis, self.outputs), file, protocol=5)
+
+
+def load(path: Path, name: str, device: str) -> TracedModel:
+    """Reads what `TracedModel.save` wrote. This is the worker's first step for each model."""
+    devices.configure_process()
+    devices.choose_device(device)
+    with allocator.weights_apart(), tf.device(device), path.open("rb") as file:
+        analysis, outputs = pickle.load(file)
+    return TracedModel(name, analysis, outputs, device)

@@ -1,0 +1,95 @@
+"""Finds a model's description in the cache, by a hash of its files and its settings."""
+
+import hashlib
+import os
+from pathlib import Path
+
+from gradserve_server.description import Description
+from gradserve_server.engines import cache
+from gradserve_server.engines.registry import is_cached
+from gradserve_server.serving.repository import files_under
+from gradserve_server.settings import ModelSettings
+
+_WEIGHTS_SUFFIXES = (".h5", ".hdf5")
+_GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
+# The source counts by its content, and the others do not change what is compiled.
+_KEYS_LEFT_OUT = {"source", "labels", "outputs", "versions_kept", "methods"}
+
+
+def entry_for(settings: ModelSettings, folder: Path) -> str | None:
+    """The cache entry for a model's description. None if its files do not decide what it is.
+
+    That is so for code, which may read anything, and for a model on a hub.
+    """
+    assert settings.source is not None
+    if settings.trust_code or settings.custom_objects:
+        return None
+    source = folder / Path(settings.source).expanduser()
+    try:
+        files = [
+            (os.path.relpath(path, source), _digest(path)) for path in sorted(_files_of(source))
+        ]
+        outputs = [
+            (
+                name,
+                own.model_dump(exclude={"labels"}, exclude_unset=True),
+                _labels(own.labels, folder),
+            )
+            for name, own in settings.outputs.items()
+        ]
+        labels = _labels(settings.labels, folder)
+    except OSError:  # It is no file, or the compiler will say what is wrong.
+        return None
+    # A key that is set to its default overrules a preset, so only the set keys are listed.
+    keys = settings.model_dump(exclude=_KEYS_LEFT_OUT, exclude_unset=True)
+    sees_gpu = None if settings.device else _may_have_gpu()
+    return cache.name_for(files, source.suffix, keys, labels, outputs, sees_gpu, "description")
+
+
+def find(entry: str) -> Description | None:
+    """None unless everything that the description refers to is whole too."""
+    description: Description | None = cache.read_value(entry)
+    if not (description and description.graph_entry and cache.find(description.graph_entry)):
+        return None
+    builds = [build for route in description.builds.values() for build in route.values()]
+    return description if all(map(is_cached, builds)) else None
+
+
+def keep(entry: str, description: Description, settings: ModelSettings, folder: Path) -> None:
+    """Stores a description, unless another start might rightly come to a different one."""
+    missed_a_gpu = not settings.device and _may_have_gpu() and description.device == "CPU:0"
+    if missed_a_gpu or not (description.graph_entry and description.is_final):
+        return
+    if entry_for(settings, folder) == entry:  # The files did not change meanwhile.
+        cache.write_value(entry, description)
+
+
+def _files_of(source: Path) -> list[Path]:
+    """Every file that loading a source may read."""
+    if source.name == "saved_model.pb":
+        source = source.parent
+    if source.is_dir():
+        files = [path for path in files_under(source) if not path.is_dir()]
+        return [path for path in files if path != source / "settings.toml"]
+    if source.suffix.lower() == ".json":
+        beside = source.parent.iterdir()
+        return [source, *(path for path in beside if path.suffix.lower() in _WEIGHTS_SUFFIXES)]
+    return [source]
+
+
+def _labels(labels: tuple[str, ...] | str | Path | None, folder: Path) -> object:
+    if isinstance(labels, str | Path) and labels != "imagenet":
+        return _digest(folder / Path(labels).expanduser())
+    return labels
+
+
+def _digest(path: Path) -> bytes:
+    if not path.is_file():  # Reading a pipe would empty it.
+        raise FileNotFoundError(path)
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()
+
+
+def _may_have_gpu() -> bool:
+    is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    return not is_hidden and any(map(os.path.exists, _GPU_DRIVERS))
