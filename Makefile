@@ -41,6 +41,7 @@ lint: .venv/.installed .venv-protos/.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
 	$(PROTO_BIN)/buf lint protos
 	$(PROTO_BIN)/buf breaking protos --against protos/released.binpb
 

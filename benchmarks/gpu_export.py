@@ -1,6 +1,7 @@
-"""Writes the XLA engine's own function as StableHLO, for `gpu_replay` to run where there is no TensorFlow.
+"""Writes the XLA engine's own function as StableHLO, for `gpu_replay` to run without TensorFlow.
 
-ResNet-18 goes with its trained weights. ResNet-50's kernels are seeded on both sides, to keep the export under 64 MiB.
+ResNet-18 goes with its trained weights. ResNet-50's kernels are seeded on both sides, to keep the
+export under 64 MiB.
 """
 
 import os
@@ -17,10 +18,11 @@ import tensorflow as tf
 
 from benchmarks.gpu_bundle import BATCHES, FOLDER, MODELS, program_key, seeded_kernel, shifted
 from gradserve import Options
-from gradserve_server.compiler.compile import open_model
 from gradserve_server.engines import xla
-from gradserve_server.engines.base import questions_spec, sample_questions, specs_of
+from gradserve_server.engines.base import HeadResults, sample_questions
+from gradserve_server.engines.program import questions_spec, specs_of
 from gradserve_server.request.options import Plan
+from gradserve_server.serving.in_process import InProcessModel
 from gradserve_server.settings import Limits, ModelSettings
 
 PHOTO = files("gradserve_server.cli").joinpath("chelsea.png").read_bytes()
@@ -29,15 +31,17 @@ SEEDED = {"resnet50"}
 
 def forward(halves, arguments):
     """The prediction alone. Nothing reads the gradient, so it is pruned."""
-    return xla.whole(halves, [*arguments, tf.constant(sample_questions(arguments[0].shape[0]))])[3:]
+    questions = tf.constant(sample_questions(arguments[0].shape[0]))
+    results = xla.whole(halves, [*arguments, questions])
+    return HeadResults.from_list(results, has_views=False).outputs
 
 
 def opened(network):
-    return open_model("gpu", network, ModelSettings(device="CPU:0"), Limits(), warm=False)
+    return InProcessModel("gpu", network, ModelSettings(device="CPU:0"), Limits())
 
 
 def seed(network, variables):
-    """Returns the kernels' shapes. The statistics are fitted to the new kernels, or the activations would explode."""
+    """Returns the kernels' shapes. The statistics are fitted anew, or activations would explode."""
     shapes = {
         name: tuple(variable.shape)
         for name, variable in variables.items()
@@ -48,7 +52,7 @@ def seed(network, variables):
     for layer in network._flatten_layers():
         if isinstance(layer, keras.layers.BatchNormalization):
             layer.momentum = 0
-            # Weak residual branches, as training gives. Strong random ones magnify rounding in every block.
+            # Weak residual branches, as training gives. Strong ones magnify rounding.
             layer.gamma.assign(
                 np.full(layer.gamma.shape, 0.1 if layer.name.endswith("_3_bn") else 1)
             )
@@ -72,31 +76,29 @@ def export(name):
     variables = {"/".join(variable.path.split("/")[-2:]): variable for variable in network.weights}
     seeded = seed(network, variables) if name in SEEDED else {}
     model = opened(network)
-    runner = model.runners[model.default_output, model.default_output.default_layer]
+    (route,) = model.runners
+    plain = model.traced.route(route)
     image = model.inputs[0].prepare(PHOTO, False).array
-    question = np.array([Plan(model, Options()).ask.question], np.float32)
+    question = np.array([Plan(model, Options()).query.question], np.float32)
 
     # The graph knows its weights by position, and PyTorch needs them by name.
     weights = {key: variable.numpy() for key, variable in variables.items()}
     names = {(value.shape, value.tobytes()): key for key, value in weights.items()}
     resident = []
-    for place, value in enumerate(map(np.asarray, runner.program.halves.weights)):
+    for place, value in enumerate(map(np.asarray, plain.program.halves.weights)):
         resident.append(names.get((value.shape, value.tobytes()), f"constant/{place}"))
         weights[resident[-1]] = value
 
     answers = [
-        runner.plain.executable.answer([row[None]], question)
-        for row in shifted(image, max(BATCHES))
+        plain.answer([row[None]], question).as_list() for row in shifted(image, max(BATCHES))
     ]
     maps, _, _, outputs = map(np.concatenate, zip(*answers, strict=True))
     assert maps.any(axis=(1, 2)).all(), "Blank maps would agree for nothing."
     contents = {"image": image, "question": question, "maps": maps, "outputs": outputs}
     for batch in BATCHES:
         images = shifted(image, batch)
-        whole = xla.function(
-            runner.program, xla.whole, [*specs_of([images]), questions_spec(batch)]
-        )
-        alone = xla.function(runner.program, forward, specs_of([images]))
+        whole = xla.function(plain.program, xla.whole, [*specs_of([images]), questions_spec(batch)])
+        alone = xla.function(plain.program, forward, specs_of([images]))
         for tf32 in (False, True):
             contents[program_key("whole", batch, tf32)] = stablehlo(
                 whole, [images, question.repeat(batch, 0)], tf32

@@ -81,8 +81,9 @@ def folder(models, tmp_path_factory):
 def server(folder, empty_cache):
     """One server for most tests, with the engines left to race unless a test needs a certain one."""
     quick = {"engine": "graph"}
+    ablating = {"methods": ["ablationcam"]}
     settings = {
-        "image": {"source": "image.keras", "labels": LABELS, "layers": ["early"]},
+        "image": {"source": "image.keras", "labels": LABELS, "layers": ["early"], **ablating},
         "series": {"source": "series.keras"},
         "single": {"source": "single.keras"},
         "binary": {"source": "binary.keras", "labels": ["no", "yes"], **quick},
@@ -98,7 +99,7 @@ def server(folder, empty_cache):
         },
         "embedding": {"source": "embedding.keras", **quick},
         "open": {"source": "open.keras", "shapes": [[40, 1]], "engine": "litert"},
-        "xla": {"source": "image.keras", "engine": "xla"},
+        "xla": {"source": "image.keras", "engine": "xla", **ablating},
     }
     with serving(
         folder,

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from keras import layers
 
 from gradserve import InvalidArgument
-from gradserve_server.compiler.compile import open_model
+from gradserve_server.serving.in_process import InProcessModel
 from gradserve_server.settings import Limits, ModelSettings
 from gradserve_server.tools.check import checker, measures
 from gradserve_server.tools.check.candidates import choose_layers
@@ -22,7 +22,7 @@ from tests.support.networks import enliven, image_model, noise, series_model
 
 
 def opened(network, **settings):
-    return open_model("mine", network, ModelSettings(**settings), Limits(), warm=False)
+    return InProcessModel("mine", network, ModelSettings(**settings), Limits())
 
 
 def checked(model, samples, names=(), methods=("gradcam",)):
@@ -45,10 +45,10 @@ def volume_with_an_age():
     )
 
 
-def image_with_a_thin_margin():
-    """A wide margin would be cold all over, and so leave its order to chance."""
+def image_with_no_margin():
+    """A margin would be cold or level all over, and so leave its order to chance."""
     steps = [
-        zoo.conv(),
+        zoo.conv(padding="same"),
         zoo.conv("features", padding="same"),
         layers.MaxPooling2D(),
         *zoo.classify(layers.Flatten),
@@ -65,7 +65,7 @@ def side(probability):
 
 
 CASES = {  # The network, its settings, and from its output to each target's score.
-    "image": (image_with_a_thin_margin, {}, np.asarray),
+    "image": (image_with_no_margin, {}, np.asarray),
     "volume": (volume_with_an_age, {}, np.asarray),
     "logits": (series(4, None), {}, scipy.special.softmax),
     "multilabel logits": (series(4, None), {"task": "multilabel"}, scipy.special.expit),
@@ -144,12 +144,13 @@ def residual_network():
 def test_only_the_heads_kernels_are_randomised():
     network, sample = residual_network(), noise(40, 6)
     model = opened(network, layer="features")
-    layer, ((_, trained),) = model.default_output.default_layer, model.runners.items()
+    (route,) = model.runners
+    layer = model.traced.analysis.layers.by_name[route.layer]
     heads = RandomHeads(model, [layer])
-    random = heads.runner(layer, trained.program)
+    random = heads.runner(layer)
     work = checker.Checker(model, [layer]).prepare(sample)
     kernels = {weight.shape: weight for weight in network.weights if "kernel" in weight.name}
-    before = model.compute((model.default_output, layer), [work])[0].outputs[0]
+    before = model.compute(route, [work])[0].outputs[0]
     activations = keras.Model(network.input, network.get_layer("features").output)(sample[None])
 
     outputs = []
@@ -163,13 +164,15 @@ def test_only_the_heads_kernels_are_randomised():
         expected = activations
         for name in ("shared", "norm", "frozen", "memory", "final"):
             expected = network.get_layer(name)(expected)
-        outputs.append(random.run([work], lambda: None)[0].outputs[0])
+        outputs.append(
+            random.run(random.build_for(work.shapes).executables[1], 1, [work], lambda: None)[
+                0
+            ].outputs[0]
+        )
         eager.assert_close(outputs[-1], expected[0].numpy())
     assert np.array_equal(outputs[0], outputs[2])
     assert not np.allclose(outputs[0], outputs[1])
-    assert np.array_equal(
-        model.compute((model.default_output, layer), [work])[0].outputs[0], before
-    )
+    assert np.array_equal(model.compute(route, [work])[0].outputs[0], before)
 
 
 def test_change_is_the_rank_correlation_with_the_randomised_models_map():

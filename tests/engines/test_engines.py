@@ -2,40 +2,40 @@
 
 import errno
 import gc
-import os
 import re
 import shutil
-import signal
 import subprocess
 import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import keras
 import numpy as np
 import psutil
 import pytest
 import tensorflow as tf
+from ai_edge_litert.interpreter import Interpreter
 from keras import layers
 
 from gradserve_server import Explainer, LoadError
 from gradserve_server.compiler import tuning
 from gradserve_server.compiler.lowering import conversion
-from gradserve_server.engines import cache, litert, xla
-from gradserve_server.engines.base import Executable, questions_spec, specs_of
-from gradserve_server.engines.reference import PlainGraph
+from gradserve_server.engines import cache, litert, program, xla
+from gradserve_server.engines.base import Engine, sample_questions
+from gradserve_server.engines.program import questions_spec, specs_of
+from gradserve_server.engines.registry import ENGINES
 from tests.support import zoo
 from tests.support.eager import assert_close, gradcam, signed_map
 from tests.support.networks import enliven, image_model, noise, series_model
 
 SERIES = noise(64, 3)
-STOP_CONVERTER = conversion.stop
 
 
 @pytest.fixture(autouse=True)
 def one_converter(monkeypatch):
     """Keeps the converter's process between tests, since it is slow to start."""
-    monkeypatch.setattr(conversion, "stop", lambda wait=False: None)
+    monkeypatch.setattr(conversion, "stop", lambda: None)
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -47,18 +47,23 @@ def stop_converter():
 @pytest.fixture
 def conversions(monkeypatch, tmp_path):
     monkeypatch.setenv("GRADSERVE_CACHE", str(tmp_path))
-    monkeypatch.setattr(tuning, "_winners", {})
     calls = []
+    convert = conversion.convert
     monkeypatch.setattr(
-        litert, "convert", lambda *arguments: calls.append(1) or conversion.convert(*arguments)
+        conversion, "convert", lambda *arguments: calls.append(1) or convert(*arguments)
     )
     return calls
 
 
 def executable(explainer):
     (runner,) = explainer._model.runners.values()
-    (choice,) = runner.choices.values()
-    return choice.executables[1]
+    (build,) = runner.builds.values()
+    return build.executables[1]
+
+
+def in_worker(explainer):
+    """The executable that TensorFlow runs."""
+    return executable(explainer).resident.value
 
 
 def check(explainer, model, sample, layer="features"):
@@ -105,20 +110,29 @@ def test_a_full_disk_is_left_as_it_was_found(monkeypatch, tmp_path):
 
     monkeypatch.setenv("GRADSERVE_CACHE", str(tmp_path))
     monkeypatch.setattr(cache, "_checksum", no_room)
-    cache.write(b"content", "key")
+    with pytest.raises(LoadError, match="No space left on device"):
+        cache.write_value("name", b"content")
     assert not any(cache.folder().iterdir())
 
 
-def test_engines_that_fail_or_disagree_are_dropped(monkeypatch, conversions, models):
-    def fast_and_wrong(program, plain, probe):
-        answers, cut = (
-            plain.executable.answer(probe, tuning.sample_questions(1)),
-            plain.trunk(probe),
-        )
-        return Executable(lambda _: [np.asarray(one) * 1.01 for one in cut], lambda *_: answers)
+class FastAndWrong(Engine):
+    """An engine whose activations are 1% too large."""
 
-    monkeypatch.setitem(tuning.ENGINES, "litert", fast_and_wrong)
-    monkeypatch.setitem(tuning.ENGINES, "xla", lambda *_: 1 / 0)
+    def __init__(self):
+        super().__init__("litert", in_worker=False, runs_on_accelerators=False, handicap=1)
+
+    def compile(self, plain, probe):
+        return plain.trunk(probe), plain.answer(probe, sample_questions(1))
+
+    def load(self, recipe, plain, threads, copies):
+        cut, answer = recipe
+        wrong = [np.asarray(tensor) * 1.01 for tensor in cut]
+        return SimpleNamespace(trunk=lambda _: wrong, answer=lambda *_: answer, in_worker=False)
+
+
+def test_engines_that_fail_or_disagree_are_dropped(monkeypatch, conversions, models):
+    monkeypatch.setitem(ENGINES, "litert", FastAndWrong())
+    monkeypatch.setattr(xla, "build", lambda *_: 1 / 0)
     assert check(Explainer(models["series"]), models["series"], SERIES).engine == "graph"
     with pytest.raises(
         LoadError, match="'litert' cannot run it: it disagrees with the plain graph"
@@ -126,14 +140,13 @@ def test_engines_that_fail_or_disagree_are_dropped(monkeypatch, conversions, mod
         Explainer(models["series"], engine="litert")
 
 
-@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["crash", "hang"])
+@pytest.mark.parametrize("fault", ["crash", "hang"])
 def test_a_conversion_that_dies_costs_that_engine_and_only_this_once(
     monkeypatch, conversions, models, fault
 ):
     with monkeypatch.context() as patch:
-        patch.setattr(conversion, "stop", STOP_CONVERTER)
         patch.setattr(conversion, "_TIMEOUT_SECONDS", 2)
-        patch.setattr(conversion, "_convert_here", lambda *_: os.kill(os.getpid(), int(fault)))
+        patch.setattr(conversion, "_CONVERTER", f"tests.support.faults:{fault}")
         assert (
             check(Explainer(models["series"], deterministic=True), models["series"], SERIES).engine
             != "litert"
@@ -146,28 +159,27 @@ def test_a_conversion_that_dies_costs_that_engine_and_only_this_once(
 def test_xla_leaves_the_head_to_tensorflow_where_the_two_disagree(monkeypatch, models):
     monkeypatch.setattr(xla, "heads_agree", lambda *_: False)
     explainer = Explainer(models["series"], engine="xla", deterministic=True)
-    assert executable(explainer).fused is None
+    assert in_worker(explainer).whole is None
     check(explainer, models["series"], SERIES)
 
 
 def engine_of(executable):
-    return (
-        "xla"
-        if executable.fused
-        else "litert"
-        if isinstance(executable.trunk.__self__, litert.Model)
-        else "graph"
-    )
+    if isinstance(executable, litert.LiteRtExecutable):
+        return "litert"
+    return "xla" if isinstance(executable.resident.value, xla.XlaExecutable) else "graph"
 
 
-def test_the_fastest_engine_wins(monkeypatch, conversions, models):
-    for fastest, bias in (("xla", 1), ("graph", 2)):
-        monkeypatch.setattr(
-            tuning, "_seconds", lambda one, _, name=fastest: 1 if engine_of(one) == name else 2
-        )
-        tuning._winners.clear()
-        (model := series_model()).layers[-1].bias.assign_add([bias] * 4)
-        assert Explainer(model).info.engine == fastest
+def make_fastest(monkeypatch, engine):
+    def seconds(executable, probe):
+        return 1 if engine_of(executable) == engine else 3
+
+    monkeypatch.setattr(tuning, "_seconds", seconds)
+
+
+@pytest.mark.parametrize("fastest", ["xla", "graph"])
+def test_the_fastest_engine_wins(monkeypatch, conversions, models, fastest):
+    make_fastest(monkeypatch, fastest)
+    assert Explainer(models["series"], deterministic=True).info.engine == fastest
 
 
 def test_retrained_models_share_what_xla_compiled_and_nothing_else():
@@ -183,11 +195,11 @@ def test_retrained_models_share_what_xla_compiled_and_nothing_else():
 
     old, new = trained(0), trained(1)
     first = Explainer(old, engine="xla", deterministic=True)
-    count, graph = len(xla._compiled), weakref.ref(first._model.analysis.traced.graph)
+    count, graph = len(xla._compiled), weakref.ref(first._model.traced.analysis.traced.graph)
     weights = [weakref.ref(one) for one in graph().weights.values()]
     second = Explainer(new, engine="xla", deterministic=True)
     assert len(xla._compiled) == count
-    assert executable(second).fused
+    assert in_worker(second).whole
     check(first, old, SERIES)
     check(second, new, SERIES)
     del first
@@ -212,20 +224,47 @@ def test_loops_that_differ_only_in_their_wiring_share_nothing():
         check(Explainer(model, engine="xla", deterministic=True, layer="features"), model, SERIES)
 
 
-def test_a_retrained_model_keeps_its_winner_without_a_race(monkeypatch, conversions):
-    monkeypatch.setattr(tuning, "_seconds", lambda one, _: 1 if engine_of(one) == "litert" else 2)
-    Explainer(series_model())
-    compiled = []
-    monkeypatch.setitem(tuning.ENGINES, "xla", lambda *_: compiled.append("xla"))
+def test_a_retrained_model_inherits_its_tuning_and_is_not_timed(monkeypatch, conversions):
+    first = Explainer(series_model()).info
+    monkeypatch.setattr(tuning, "_seconds", lambda *_: pytest.fail("It was timed."))
+    monkeypatch.setattr(litert, "best_seconds", lambda *_: pytest.fail("It was timed."))
     retrained = enliven(series_model(), None, seed=5)
-    assert check(Explainer(retrained), retrained, SERIES).engine == "litert"
-    assert not compiled
+    explainer = Explainer(retrained)
+    assert check(explainer, retrained, SERIES).engine == first.engine
+    assert explainer.info.batch_sizes == first.batch_sizes
+    assert explainer.info.fingerprint != first.fingerprint
 
 
-def test_a_large_network_skips_xla_and_keeps_no_second_copy_of_its_weights(
+def test_batch_sizes_and_threads_can_be_pinned(models):
+    explainer = Explainer(models["series"], engine="litert", batch_sizes=[3], threads=3)
+    assert explainer.info.batch_sizes == (1, 3)
+    assert executable(explainer)._trunk._threads == 3
+    batch = noise(7, 64, 3)
+    for sample, result in zip(batch, explainer.explain_batch(batch, resize=False), strict=True):
+        assert_close(
+            result.heatmap, gradcam(models["series"], sample, "features", final="final").map
+        )
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"engine": "lightrt"}, "Setting engine: there is no engine 'lightrt'.*'litert'"),
+        ({"methods": ["ablation"]}, "Setting methods: .* 'ablationcam'"),
+        ({"batch_sizes": [0]}, "Setting batch_sizes"),
+        ({"batch_sizes": [4], "deterministic": True}, "runs every sample alone"),
+        ({"threads": 0}, "Setting threads"),
+    ],
+)
+def test_bad_tuning_settings_are_refused(models, settings, message):
+    with pytest.raises(LoadError, match=message):
+        Explainer(models["series"], **settings)
+
+
+def test_a_large_network_skips_xla_and_reads_its_weights_from_the_cache(
     monkeypatch, conversions, tmp_path
 ):
-    monkeypatch.setattr(tuning, "_seconds", lambda one, _: 1 if engine_of(one) == "litert" else 2)
+    make_fastest(monkeypatch, "litert")
     steps = [
         layers.Conv1D(1501, 1, activation="relu", name=name)
         for name in ("first", "second", "features")
@@ -236,27 +275,17 @@ def test_a_large_network_skips_xla_and_keeps_no_second_copy_of_its_weights(
     explainer = Explainer(tmp_path / "large.keras", deterministic=True)
     shutil.rmtree(folder := cache.folder())
     assert (check(explainer, model, SERIES).engine, len(xla._compiled)) == ("litert", compiled)
-    converted, own = mappings = sorted(
-        (
-            one
-            for one in psutil.Process().memory_maps(grouped=False)
-            if one.path.startswith(str(folder))
-        ),
-        key=lambda one: not one.path.removesuffix(" (deleted)").endswith(".entry"),
-    )
-    assert all(one.rss < one.size / 3 for one in (converted, own)), mappings
+    mapped = [
+        mapping
+        for mapping in psutil.Process().memory_maps(grouped=False)
+        if mapping.path.startswith(str(folder)) and mapping.size > 4 * 1501**2
+    ]
+    converted, packed = sorted(mapped, key=lambda mapping: mapping.rss)
+    assert converted.rss < converted.size / 3
+    assert packed.rss > packed.size / 2
+    assert packed.anonymous == 0
 
-    # The graph's own weights are in the file, and an unlisted layer reads them from there.
-    start, stop = (int(address, 16) for address in own.addr.split("-"))
-    kernels = [
-        one
-        for one in explainer._model.analysis.traced.graph.weights.values()
-        if one.shape == (1, 1501, 1501)
-    ]
-    assert [start <= np.frombuffer(one, np.uint8).ctypes.data < stop for one in kernels] == [
-        True,
-        True,
-    ]
+    # An unlisted layer needs the graph's own weights.
     signed, _ = signed_map(
         lambda sample, **options: explainer.explain(sample, layer="second", **options), SERIES
     )
@@ -271,6 +300,8 @@ def test_a_model_that_mixes_its_samples_is_never_batched():
     model = keras.Sequential([keras.Input((64, 3)), Centring(), series_model()])
     explainer = Explainer(model, engine="graph")
     assert explainer.info.batch_sizes == (1,)
+    with pytest.raises(LoadError, match="At batch size 2, a sample's answer depends on the others"):
+        Explainer(model, engine="graph", batch_sizes=[2])
     together = explainer.explain_batch([SERIES, 5 * noise(64, 3, seed=1)] * 2, resize=False)
     assert_close(together[0].heatmap, gradcam(model, SERIES, "features", final="final").map)
 
@@ -300,8 +331,8 @@ def test_threads_may_share_an_explainer(models):
 
 
 def litert_ops(explainer):
-    free = executable(explainer).trunk.__self__._free
-    free.put(interpreter := free.get())
+    interpreter = Interpreter(str(executable(explainer)._trunk._model.path))
+    interpreter.allocate_tensors()
     return [op["op_name"] for op in interpreter._get_ops_details()]
 
 
@@ -336,29 +367,29 @@ def test_skipping_unread_pixels_matches_eager(size):
 
 
 @pytest.mark.parametrize(
-    ("head", "kind"),
+    ("head", "converts"),
     [
         (
             lambda: [layers.MaxPooling2D((3, 2)), layers.Flatten(), layers.Dense(9, "relu6")],
-            litert.Model,
+            True,
         ),
         (
             lambda: [layers.AveragePooling2D((3, 4)), layers.Flatten(), layers.Dense(9, "sigmoid")],
-            litert.Model,
+            True,
         ),
         (
             lambda: [layers.Flatten(), layers.Dense(9, "relu"), layers.LayerNormalization()],
-            litert.Model,
+            True,
         ),
-        (lambda: [layers.MaxPooling2D(3, strides=2), layers.Flatten()], PlainGraph),
+        (lambda: [layers.MaxPooling2D(3, strides=2), layers.Flatten()], False),
     ],
 )
-def test_heads_run_in_litert_where_they_can(head, kind):
+def test_heads_run_in_litert_where_they_can(head, converts):
     model = enliven(
         zoo.stack(zoo.IMAGE, zoo.conv("features"), *head(), *zoo.classify(layers.Identity)), None
     )
     explainer = Explainer(model, engine="litert", deterministic=True)
-    assert isinstance(executable(explainer).head.__self__, kind)
+    assert executable(explainer).in_worker != converts
     for sample in (
         noise(*zoo.IMAGE),
         np.ones(zoo.IMAGE, np.float32),
@@ -367,9 +398,9 @@ def test_heads_run_in_litert_where_they_can(head, kind):
 
 
 def test_a_head_with_many_weights_is_not_converted(monkeypatch, conversions, models):
-    monkeypatch.setattr(litert, "_MOST_HEAD_WEIGHTS", 120 * 16 - 1)
+    monkeypatch.setattr(program, "_MOST_HEAD_WEIGHTS", 120 * 16 - 1)
     explainer = Explainer(models["image"], engine="litert", deterministic=True)
-    assert (len(conversions), type(executable(explainer).head.__self__)) == (1, PlainGraph)
+    assert (len(conversions), executable(explainer).in_worker) == (1, True)
     check(explainer, models["image"], noise(20, 28, 3))
 
 
@@ -377,7 +408,7 @@ def whole_function(explainer, sample):
     (runner,) = explainer._model.runners.values()
     count = len(xla._compiled)
     function = xla.function(
-        runner.program, xla.whole, [*specs_of([sample[None]]), questions_spec(1)]
+        runner.plain.value.program, xla.whole, [*specs_of([sample[None]]), questions_spec(1)]
     )
     assert len(xla._compiled) == count, "It is not the function that serves requests."
     return function
@@ -388,12 +419,12 @@ def test_xla_is_one_computation_with_resident_weights_and_small_results():
         Explainer(image_model(), engine="xla", deterministic=True), noise(20, 28, 3)
     )
     assert function.concrete.function_def.attr["_XlaMustCompile"].b
-    given = [noise(1, 20, 28, 3), tuning.sample_questions(1), *function.resident]
-    program = tf.function(function.concrete, jit_compile=True).experimental_get_compiler_ir(*given)(
+    given = [noise(1, 20, 28, 3), sample_questions(1), *function.resident]
+    text = tf.function(function.concrete, jit_compile=True).experimental_get_compiler_ir(*given)(
         "hlo"
     )
     arguments, results = re.search(
-        r"entry_computation_layout=\{\((.*)\)->\((.*)\)\}", program
+        r"entry_computation_layout=\{\((.*)\)->\((.*)\)\}", text
     ).groups()
     assert {"f32[1,20,28,3]", "f32[3,3,3,6]", "f32[120,16]"} <= set(
         re.findall(r"f32\[.*?\]", arguments)
@@ -402,24 +433,28 @@ def test_xla_is_one_computation_with_resident_weights_and_small_results():
 
 
 ON_A_SECOND_DEVICE = """
+import os
 import tensorflow as tf
 cpu = tf.config.list_physical_devices("CPU")[0]
 tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
 from gradserve_server import Explainer
-from gradserve_server.compiler import tuning
+from gradserve_server.compiler import devices, tuning
+from gradserve_server.engines import xla
 from tests.engines.test_engines import SERIES, check, series_model, whole_function
 
-tuning.is_accelerator = lambda device: device == "CPU:1"
+devices.is_accelerator = lambda device: device == "CPU:1"
 tuning._MIN_BATCH_GAIN = 0
 explainer = Explainer(series_model(), device="CPU:1")
-assert (explainer.info.device, explainer.info.engine, explainer.info.batch_sizes) == ("CPU:1", "xla", (1, 8, 64))
+info = explainer.info
+assert (info.device, info.engine, info.batch_sizes) == ("CPU:1", "xla", (1, 8, 64))
 function = whole_function(explainer, SERIES)
 weights = function.resident
 assert weights and all(weight.backing_device.endswith("CPU:1") for weight in weights)
 assert function(SERIES[None], tuning.sample_questions(1))[0].backing_device.endswith("CPU:1")
 check(explainer, series_model(), SERIES)
 
-tuning.ENGINES["xla"] = lambda *_: 1 / 0
+xla.build = lambda *_: 1 / 0
+os.environ["GRADSERVE_CACHE"] += "/other"
 assert check(Explainer(series_model(), device="CPU:1"), series_model(), SERIES).engine == "graph"
 """
 

@@ -44,9 +44,9 @@ def assert_follows(explainer, model):
 
 @pytest.fixture
 def loads(monkeypatch):
-    calls, open_model = [], explainer.open_model
+    calls, open_model = [], explainer.InProcessModel
     monkeypatch.setattr(
-        explainer, "open_model", lambda *arguments: calls.append(1) or open_model(*arguments)
+        explainer, "InProcessModel", lambda *arguments: calls.append(1) or open_model(*arguments)
     )
     return calls
 
@@ -162,7 +162,7 @@ def test_a_load_that_fails_never_falls_back_on_old_weights(monkeypatch):
     shared = Explainer(model, **QUICK)
     model.layers[-1].kernel.assign(noise(4, 3))
     with monkeypatch.context() as patch:
-        patch.setattr(explainer, "open_model", refuse)
+        patch.setattr(explainer, "InProcessModel", refuse)
         for _ in range(2):
             with pytest.raises(LoadError, match="No room"):
                 shared.explain(SERIES)

@@ -11,9 +11,9 @@ import gradserve
 from gradserve import Options
 from gradserve.samples import sample_entries
 from gradserve_server import Explainer
-from gradserve_server.compiler.compile import open_model
 from gradserve_server.request.options import Plan
-from gradserve_server.request.requests import Job
+from gradserve_server.request.requests import Request
+from gradserve_server.serving.in_process import InProcessModel
 from gradserve_server.settings import Limits, ModelSettings
 from tests.support.eager import assert_close, gradcam, signed_map
 from tests.support.networks import enliven, noise
@@ -182,9 +182,9 @@ def test_keras_2_ids_are_checked_at_any_length(faults, networks, engine, length)
 
 
 def test_probes_hold_legal_ids_and_keep_their_noise_elsewhere(networks):
-    (probe,) = open_model(
-        "events", networks["events"], ModelSettings(), Limits(), warm=False
-    ).analysis.probe(16)
+    (probe,) = InProcessModel(
+        "events", networks["events"], ModelSettings(), Limits()
+    ).traced.analysis.probe(16)
     all_ids = [probe[..., 0], probe[..., 1] + 1, probe[..., 2] * 10, probe[..., 3] - 1990]
     for ids, rows in zip(all_ids, (50, 7, 30, 40), strict=True):
         assert len(np.unique(ids)) > 1
@@ -204,14 +204,14 @@ def test_a_recurrent_model_loads_though_1_is_no_legal_id():
 def together(model, samples):
     """Runs the samples of several callers as one batch, which a socket cannot be made to do for certain."""
     plan = Plan(model, Options())
-    works = [Job(plan, sample_entries(sample), 1).works[0] for sample in samples]
-    return model.compute(plan.routes[0], works)
+    ready = [Request(plan, sample_entries(sample), 1).samples[0] for sample in samples]
+    if len(ready) in model.info.batch_sizes:
+        return model.compute(plan.routes[0], ready, len(ready))
+    return [model.compute(plan.routes[0], [sample])[0] for sample in ready]
 
 
-def test_a_stray_id_costs_no_other_sample_its_answer(networks, monkeypatch):
-    monkeypatch.setattr("gradserve_server.compiler.tuning._MIN_BATCH_GAIN", 0)
-    monkeypatch.setattr("gradserve_server.compiler.tuning._WORTH_BATCHING_SECONDS", np.inf)
-    model = open_model("events", networks["events"], ModelSettings(engine="graph"), Limits())
+def test_a_stray_id_costs_no_other_sample_its_answer(networks):
+    model = Explainer(networks["events"], engine="graph", batch_sizes=[4, 16])._model
     assert model.info.batch_sizes == (1, 4, 16)
     samples = [changed(events(), (0, 0), first) for first in (3, 50, 4, 60)]
     answers = together(model, samples)

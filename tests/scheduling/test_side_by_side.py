@@ -8,20 +8,19 @@ import numpy as np
 import pytest
 
 from gradserve import Options
-from gradserve_server import Explainer
+from gradserve_server import Explainer, cores
 from gradserve_server.compiler import tuning
 from gradserve_server.request.options import Plan
-from gradserve_server.request.requests import Job
-from gradserve_server.serving import batcher as lanes
-from gradserve_server.serving.batcher import Lane
+from gradserve_server.request.requests import Request
+from gradserve_server.request.runner import Copies, LoadedBuild
+from gradserve_server.serving import batcher
+from gradserve_server.serving.batcher import Batcher
 from tests.support import zoo
 from tests.support.eager import assert_close, gradcam
 from tests.support.networks import enliven, noise
 from tests.support.serving import metric, serving
 
-pytestmark = pytest.mark.skipif(
-    tuning.loky.cpu_count() < 2, reason="one core has no room for copies"
-)
+pytestmark = pytest.mark.skipif(cores.available() < 2, reason="one core has no room for copies")
 BATCH = noise(6, 96, 96, 3)
 
 
@@ -62,30 +61,29 @@ def test_every_caller_gets_its_own_maps(network, tmp_path):
 
 def test_one_request_uses_the_copies_and_leaves_once_when_cancelled(network, monkeypatch):
     monkeypatch.setattr(tuning, "_WORTH_BATCHING_SECONDS", 0)
-    monkeypatch.setattr(
-        tuning.loky, "cpu_count", lambda: 2
-    )  # Further copies would not stop at the barrier.
+    # Further copies would not stop at the barrier.
+    monkeypatch.setattr(cores, "available", lambda: 2)
     model = Explainer(network, engine="litert")._model
     compute, together, modes, left = model.compute, threading.Barrier(3, timeout=90), [], []
 
-    def meet(route, works, go_on, side_by_side):
+    def meet(route, samples, size, check_cancelled, side_by_side):
         modes.append(side_by_side)
         if len(modes) <= 2:
             together.wait()
             together.wait()
-        return compute(route, works, go_on, side_by_side)
+        return compute(route, samples, size, check_cancelled, side_by_side)
 
     async def main():
-        lane, plan = Lane(model, "test", left.append), Plan(model, Options())
-        crowd = lane.submit(Job(plan, [("", np.concatenate([BATCH] * 40))]))
+        queue, plan = Batcher(model, "test", left.append), Plan(model, Options())
+        crowd = queue.submit(Request(plan, [("", np.concatenate([BATCH] * 40))]))
         await asyncio.to_thread(together.wait)  # Two runs are under way at once.
-        lane.cancel(crowd)
+        queue.cancel(crowd)
         await asyncio.to_thread(together.wait)
         while not left:
             await asyncio.sleep(0.01)
-        await (lone := lane.submit(Job(plan, [("", BATCH[0])]))).done
+        await (lone := queue.submit(Request(plan, [("", BATCH[0])]))).done
         assert left == [crowd, lone]
-        assert crowd.taken < crowd.job.runs
+        assert crowd.taken < crowd.request.runs
 
     monkeypatch.setattr(model, "compute", meet)
     asyncio.run(main())
@@ -99,27 +97,27 @@ def test_light_traffic_gets_all_of_the_cores_again_after_a_crowd(network, monkey
         [],
         threading.Semaphore(0),
     )
-    choice = tuning.Choice("graph", {}, {1: 1}, tuning.SideBySide(None, copies=8, worth_from=3))
-    monkeypatch.setattr(model, "choice_for", lambda *_: choice)
+    build = LoadedBuild("graph", {}, {1: 1}, Copies(None, number=8, worth_from=3))
+    monkeypatch.setattr(model, "build_for", lambda *_: build)
     monkeypatch.setattr(
         model,
         "compute",
         lambda *arguments: modes.append(arguments[-1]) or [finish.acquire(timeout=90)],
     )
-    monkeypatch.setattr(tuning.loky, "cpu_count", lambda: 8)
-    monkeypatch.setattr(lanes, "_is_brief", lambda *_: False)
+    monkeypatch.setattr(cores, "available", lambda: 8)
+    monkeypatch.setattr(batcher, "_is_brief", lambda *_: False)
 
     async def main():
-        lane, job = (
-            Lane(model, "test", lambda _: None),
-            Job(Plan(model, Options()), [("", BATCH[0])]),
+        queue, request = (
+            Batcher(model, "test", lambda _: None),
+            Request(Plan(model, Options()), [("", BATCH[0])]),
         )
-        running = {lane.submit(job).done for _ in range(3)}
+        running = {queue.submit(request).done for _ in range(3)}
         finish.release(2)
         while len(running) > 1:
             _, running = await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
-        late = lane.submit(job).done
-        await asyncio.sleep(0)  # The lane sees it while a copy is still busy.
+        late = queue.submit(request).done
+        await asyncio.sleep(0)  # The queue sees it while a copy is still busy.
         finish.release(2)
         await asyncio.gather(*running, late)
 

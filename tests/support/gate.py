@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from tests.support.waiting import wait_until
@@ -23,11 +24,12 @@ def behind_a_gate(model):
             wait_until((folder / "open").exists)
         if batch.mean() < -LEVEL:
             raise RuntimeError("private detail")
-        return batch
+        return np.float32(0)
 
     class Gate(keras.layers.Layer):
         def call(self, inputs):
-            return tf.ensure_shape(tf.numpy_function(gate, [inputs], tf.float32), inputs.shape)
+            # Only one number passes through Python, so that the map can still be placed.
+            return inputs + tf.ensure_shape(tf.numpy_function(gate, [inputs], tf.float32), ())
 
         def compute_output_shape(self, shape):
             return shape

@@ -58,6 +58,12 @@ class Input:
         return self.is_picture and self._channels in (1, 3) and self._preprocessor is not None
 
     @property
+    def takes_any_size(self) -> bool:
+        """Whether samples may differ in size, even after they are preprocessed."""
+        resizes = self._preprocessor is not None and self._preprocessor.settings.size is not None
+        return bool(self._open_axes) and not resizes
+
+    @property
     def info(self) -> InputInfo:
         return InputInfo(
             self.name, self.dtype.name, self.shape, self.accepts_images, self.position_axes

@@ -64,16 +64,15 @@ class Model:
     def warm(self) -> None:
         """Has TensorFlow trace what the listed routes and methods need of it, if anything."""
         ablation = any(METHODS[name].ablates for name in self.settings.methods)
+        any_size = any(model_input.takes_any_size for model_input in self.inputs)
         for runner in self.runners.values():
             for build in runner.builds.values():
                 for executable in build.executables.values():
                     executable.warm()
-            # Where the worker runs anyway, other sizes and masks may as well be ready too.
-            in_worker = not runner.builds or any(
-                build.in_worker for build in runner.builds.values()
-            )
-            if in_worker or ablation:
-                runner.plain.call("warm", self.description.has_open_sizes, ablation)
+            # Where the worker runs anyway, the head that takes masks may as well be ready too.
+            in_worker = any(build.in_worker for build in runner.builds.values())
+            if in_worker or any_size or ablation:
+                runner.plain.call("warm", any_size, ablation)
 
     def runner(self, route: Route) -> Runner:
         return self.runners.get(route) or self._unlisted(route)
