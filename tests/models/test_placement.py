@@ -30,6 +30,10 @@ def copying(size=1, padding="valid", rank=2, name=None):
     )
 
 
+def for_each(function):
+    return layers.Lambda(lambda images: tf.map_fn(function, images), output_shape=FIXED)
+
+
 # Each leaves the pixel at (9, 14) of a (16, 24) image in one cell of its own.
 SHARP = {
     "crop": (FIXED, lambda: [layers.Cropping2D(((6, 1), (0, 8)))]),
@@ -60,6 +64,8 @@ SHARP = {
     "crop_of_any_size": (OPEN, lambda: [layers.Cropping2D(((4, 0), (0, 3)))]),
     "crop_to_a_square": (OPEN, lambda: [layers.Resizing(16, 16, crop_to_aspect_ratio=True)]),
     "flip_of_any_size": (OPEN, lambda: [copying(5), layers.Lambda(lambda x: x[:, :1:-1])]),
+    "standardised_in_a_loop": (FIXED, lambda: [for_each(tf.image.per_image_standardization)]),
+    "scaled_in_a_loop": (FIXED, lambda: [for_each(lambda image: image / tf.reduce_max(image))]),
     "roll_and_filter": (
         FIXED,
         lambda: [layers.Lambda(lambda x: tf.roll(x, (-4, 15), (1, 2))), copying(3)],
@@ -122,7 +128,12 @@ def convolutional_lstm():
     )
 
 
-OTHERS = [keras_2_centre_crop, unpadded, padded, warped, u_net, convolutional_lstm]
+def last_state():
+    steps = [layers.ConvLSTM2D(3, 3, padding="same", name="features"), *zoo.classify()]
+    return enliven(zoo.stack((3, 8, 12, 1), *steps), None)
+
+
+OTHERS = [keras_2_centre_crop, unpadded, padded, warped, u_net, convolutional_lstm, last_state]
 
 
 def __getattr__(name):
@@ -137,7 +148,7 @@ def client(tmp_path_factory):
     quick = {"engine": "graph", "deterministic": True}
     names = [*SHARP, *(build.__name__ for build in OTHERS)]
     models = {name: {"source": f"tests.models.test_placement:{name}", **quick} for name in names}
-    for build in (padded, convolutional_lstm):
+    for build in (padded, convolutional_lstm, last_state):
         seeded(build).save(folder / f"{build.__name__}.keras")
         models[build.__name__]["source"] = f"{build.__name__}.keras"
     models["warped"]["preprocessing"] = {"size": [16, 24]}
@@ -220,6 +231,12 @@ def test_a_recurrent_step_stays_at_its_frame_and_its_convolution_is_followed(cli
     cells = gradcam(seeded(convolutional_lstm), sample, "features", final="final").map
     expected = at_centres(cells, (3, 8, 12), [(0, 1), (1, 1), (2, 1)])
     assert_close(client.explain("convolutional_lstm", sample).heatmap, expected)
+
+
+def test_the_last_state_of_a_convolutional_cell_covers_every_frame(client):
+    sample = noise(3, 8, 12, 1)
+    cells = gradcam(seeded(last_state), sample, "features", final="final").map
+    assert_close(client.explain("last_state", sample).heatmap, np.stack([cells] * 3))
 
 
 def test_a_map_that_cannot_be_placed_is_not_stretched(client):
