@@ -7,11 +7,13 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import tf_keras
-from keras import layers
+from keras import layers, ops
 from PIL import Image
 
 import gradserve
 from gradserve.drawing import canvas, draw
+from gradserve_server import Explainer
+from gradserve_server.errors import LoadError
 from tests.support import zoo
 from tests.support.eager import assert_close, find, gradcam, replaced, signed_map
 from tests.support.networks import enliven, noise
@@ -93,6 +95,58 @@ def segmenter():
     )
 
 
+def added_up(tensor):
+    return ops.sum(tensor, 1, keepdims=True)
+
+
+def largest(tensor):
+    return ops.max(tensor, 1, keepdims=True)
+
+
+def rarely(units=1, activation="sigmoid"):
+    """A head whose last class is unlikely, whatever its input."""
+    bias = keras.initializers.Constant(-4.0 * np.eye(units)[-1])
+    return layers.Dense(units, activation, bias_initializer=bias)
+
+
+def two_heads(join, first, second):
+    def finish(features):
+        mean = layers.GlobalAveragePooling2D()(features)
+        return join(first(mean), second(mean))
+
+    return on_features(finish)
+
+
+def dot_product(activation):
+    heads = (layers.Dense(4, activation) for _ in range(2))
+    return two_heads(lambda left, right: added_up(left * right), *heads)
+
+
+def attention_pooling(features):
+    weights = zoo.through(features, layers.Dense(1), layers.Softmax(axis=1))
+    return ops.sum(rarely()(features) * weights, 1)
+
+
+def linear_softmax_pooling(features):
+    scores = layers.Dense(3, "sigmoid")(features)
+    return ops.sum(scores * scores, 1) / ops.sum(scores, 1)
+
+
+def read_at_its_last_step(*first):
+    recurrent = layers.LSTM(4, return_sequences=True)
+    series = keras.Input((40, 3))
+    steps = zoo.through(series, *first, recurrent)
+    return keras.Model(series, layers.Dense(3)(steps[:, -1]))
+
+
+# These keep their own biases. Each has two labels, and is a probability well under a half.
+UNLIKELY = {
+    "attention_pooling": lambda: on_features(attention_pooling, (40, 3)),
+    "mixed_ensemble": lambda: two_heads(
+        lambda single, pair: (single + pair[:, 1:]) / 2, rarely(), rarely(2, "softmax")
+    ),
+    "second_class": lambda: pooled(rarely(2, "softmax"), lambda pair: pair[:, 1:]),
+}
 BUILDERS = {
     "bilinear": lambda: on_features(bilinear_pooling),
     "stacked": lambda: on_features(pooled_branches, (40, 3)),
@@ -117,6 +171,27 @@ BUILDERS = {
     "lengths": lambda: pooled(layers.Dense(3), keras.ops.abs),
     "logits": lambda: pooled(layers.Dense(3)),
     "unit": lambda: pooled(layers.Dense(1)),
+    "expected_age": lambda: pooled(
+        layers.Dense(3, "softmax"), layers.Rescaling([20, 40, 60]), added_up
+    ),
+    "expected_fraction": lambda: pooled(
+        layers.Dense(3, "softmax"), layers.Rescaling([0, 0.5, 1]), added_up
+    ),
+    "doubt": lambda: pooled(layers.Dense(3, "softmax"), largest, layers.Rescaling(-1, 1)),
+    "tanh_product": lambda: dot_product("tanh"),
+    "sigmoid_product": lambda: dot_product("sigmoid"),
+    "linear_softmax": lambda: on_features(linear_softmax_pooling, (40, 3)),
+    "both_agree": lambda: two_heads(
+        ops.multiply, *(layers.Dense(3, "sigmoid", name=name) for name in ("first", "second"))
+    ),
+    "best_value": lambda: pooled(layers.Dense(3), largest),
+    "any_finding": lambda: pooled(
+        layers.Dense(3), largest, layers.Activation("sigmoid", name="final")
+    ),
+    "weakly_supervised": lambda: on_features(
+        then(layers.Conv2D(1, 1, activation="sigmoid", name="final"), layers.GlobalMaxPooling2D())
+    ),
+    "last_step": lambda: read_at_its_last_step(layers.Rescaling(2, name="scaled")),
 }
 
 
@@ -127,9 +202,12 @@ def export_sorted(folder, name, finish):
         zoo.IMAGE, zoo.conv("features", kind=old.Conv2D), old.GlobalAveragePooling2D()
     )
     model.layers[-1].bias.assign([0, 0, 3, 0])
-    serve = tf.function(
-        lambda image: {"scores": finish(model(image))}, [tf.TensorSpec([None, *zoo.IMAGE])]
-    )
+
+    @tf.function(input_signature=[tf.TensorSpec([None, *zoo.IMAGE])])
+    def serve(image):
+        scores = model(image)
+        return {"scores": finish(scores), "winner": tf.argmax(scores, 1)}
+
     tf.saved_model.save(model, str(folder / name), signatures=serve)
     return model
 
@@ -152,6 +230,7 @@ def built(folder):
     keras.utils.set_random_seed(0)
     models = {name: enliven(build(), noise(2, *zoo.IMAGE)) for name, build in BUILDERS.items()}
     models["segmenter"] = segmenter()
+    models |= {name: build() for name, build in UNLIKELY.items()}
     for name, model in models.items():
         model.save(folder / f"{name}.keras")
     return models | {name: export_sorted(folder, name, finish) for name, finish in SORTERS.items()}
@@ -164,6 +243,8 @@ def client(built, folder):
         name: {"source": name if name in SORTERS else f"{name}.keras", **quick} for name in built
     }
     settings["labelled_unit"] = settings["unit"] | {"labels": ["no", "yes"]}
+    for name in UNLIKELY:
+        settings[name]["labels"] = ["no", "yes"]
     with serving(folder, settings) as server:
         yield server.client
 
@@ -205,9 +286,94 @@ def test_sorted_scores_are_explained_by_class_and_not_by_rank(client, built, nam
     signed, result = signed_map(client.explain, name, IMAGE)
     assert result.predicted == result.target == expected.target == 2
     assert_close(signed, expected.signed)
-    assert_close(result.outputs, SORTERS[name](expected.outputs[None])[0].numpy())
-    (info,) = client.get_model(name).outputs
-    assert (info.classes, info.shape) == (4, result.outputs.shape)
+    scores = result.outputs["scores"]
+    assert_close(scores, SORTERS[name](expected.outputs[None])[0].numpy())
+    (info,) = (output for output in client.get_model(name).outputs if output.name == "scores")
+    assert (info.classes, info.shape) == (4, scores.shape)
+
+
+def test_values_computed_from_sorted_scores_are_not_taken_for_classes():
+    model = pooled(layers.Dense(4), lambda scores: ops.top_k(scores, 2)[0], layers.Softmax())
+    assert Explainer(model, engine="graph").info.outputs[0].task == "regression"
+
+
+@pytest.mark.parametrize(
+    ("name", "task", "used"),
+    [
+        ("expected_age", "regression", "output"),
+        ("expected_fraction", "regression", "output"),
+        ("doubt", "regression", "output"),
+        ("tanh_product", "regression", "output"),
+        ("sigmoid_product", "regression", "output"),
+        ("linear_softmax", "multilabel", "output"),
+        ("best_value", "regression", "logit"),
+    ],
+)
+def test_an_output_that_its_logits_do_not_stand_for_is_differentiated_itself(
+    client, built, name, task, used
+):
+    sample = noise(*built[name].input_shape[1:])
+    expected = gradcam(built[name], sample, "features")
+    signed, result = signed_map(client.explain, name, sample)
+    assert client.get_model(name).outputs[0].task == task
+    assert (result.layer, result.options.score) == ("features", used)
+    assert result.score == pytest.approx(expected.outputs.max(), rel=1e-5)
+    assert_close(signed, expected.signed)
+
+
+@pytest.mark.parametrize("name", UNLIKELY)
+def test_a_probability_without_a_logit_is_split_at_a_half(client, built, name):
+    sample = noise(*built[name].input_shape[1:])
+    expected = gradcam(built[name], sample, "features", sign=-1)
+    (probability,) = expected.outputs
+    assert 0 < probability < 0.5
+    signed, result = signed_map(client.explain, name, sample)
+    assert (result.label, result.score_kind, result.options.score) == (
+        "no",
+        "probability",
+        "output",
+    )
+    assert result.score == pytest.approx(1 - probability, abs=1e-6)
+    assert_close(signed, expected.signed)
+
+
+@pytest.mark.parametrize(
+    ("steps", "op"),
+    [
+        (lambda: [layers.Dense(1, "hard_sigmoid")], "Relu6"),
+        (lambda: [layers.Dense(1, "sigmoid"), layers.Rescaling(100)], "Sigmoid"),
+    ],
+)
+def test_two_labels_on_a_unit_of_unknown_meaning_are_refused(steps, op):
+    with pytest.raises(LoadError, match=f"through a {op} op and is not known to be a logit"):
+        Explainer(pooled(*steps()), labels=["no", "yes"])
+
+
+def test_a_product_of_probabilities_is_explained_by_the_sum_of_their_logits(client, built):
+    model = built["both_agree"]
+    signed, result = signed_map(client.explain, "both_agree", IMAGE)
+    assert result.options.score == "combined_logits"
+    features = find(model, "features")(IMAGE[None]).numpy()[0]
+    kernels = sum(find(model, name).kernel.numpy() for name in ("first", "second"))
+    assert_close(signed, features @ kernels[:, result.target] / features[..., 0].size)
+
+
+@pytest.mark.parametrize("name", ["any_finding", "weakly_supervised"])
+def test_a_maximum_of_scores_is_explained_by_its_logit_at_the_features(client, built, name):
+    expected = gradcam(built[name], IMAGE, "features", final="final")
+    signed, result = signed_map(client.explain, name, IMAGE, target=1)
+    assert client.get_model(name).outputs[0].task == "binary"
+    assert (result.layer, result.options.score) == ("features", "logit")
+    assert result.score == pytest.approx(expected.outputs[0], abs=1e-6)
+    assert_close(signed, expected.signed)
+
+
+def test_a_recurrent_layer_read_at_its_last_step_is_not_the_default(client, built):
+    signed, result = signed_map(client.explain, "last_step", SERIES)
+    assert result.layer == "scaled"
+    assert_close(signed, gradcam(built["last_step"], SERIES, "scaled").signed)
+    with pytest.raises(LoadError, match="nothing for Grad-CAM to show"):
+        Explainer(read_at_its_last_step())
 
 
 def test_a_segmentation_explains_its_largest_class_other_than_the_background(client):

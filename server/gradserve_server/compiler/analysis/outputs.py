@@ -9,6 +9,7 @@ from gradserve import InvalidArgument
 from gradserve_server.compiler.analysis import endings
 from gradserve_server.compiler.analysis.analyse import Analysis
 from gradserve_server.compiler.analysis.defaults import (
+    before_pooled_scores,
     before_scores,
     default_layer,
     layers_reaching,
@@ -106,14 +107,17 @@ def read_output(
     shape = analysis.seen.shapes[tensor][1:]
     class_axis, units = _class_axis(analysis, tensor)
     dense = math.prod(shape) > units
-    ending = endings.read_ending(graph, tensor)
+    ending = endings.verify(analysis, endings.read_ending(graph, tensor), tensor)
     if dense and ending.activation == "Tanh":  # A picture, whose pixels are meant to saturate.
         ending = Ending()
 
     logits = next(iter(ending.logits.values())) if ending.is_direct else tensor
     layers = layers_reaching(analysis, logits)
     reaches = trace_reach(analysis.walk, tensor)
-    candidates = before_scores(analysis, layers, logits, units) if dense else layers
+    if dense:
+        candidates = before_scores(analysis, layers, logits, units)
+    else:
+        candidates = before_pooled_scores(analysis, layers, ending, logits, units)
     default = default_layer(analysis, candidates, reaches, logits)
     if default is None:
         return None
@@ -177,18 +181,20 @@ def read_output(
 
 
 def _class_axis(analysis: Analysis, tensor: str) -> tuple[int, int]:
-    """Returns the axis and its size. An output of positions alone has one class, on no axis."""
+    """Returns the axis of the classes, and its size.
+
+    An output of positions alone has one class, on no axis.
+    """
     shape = analysis.seen.shapes[tensor][1:]
     axes = analysis.layouts[tensor].axes[1:]
-    positional = [
-        _holds_positions(analysis, axis, is_last=place == len(axes) - 1)
+    others = [
+        place
         for place, axis in enumerate(axes)
+        if not _holds_positions(analysis, axis, is_last=place == len(axes) - 1)
     ]
-    if (
-        not any(positional) and sum(size > 1 for size in shape) > 1
-    ):  # Behind a bottleneck: channels last.
-        return len(shape) - 1, shape[-1]
-    others = [place for place in range(len(shape)) if not positional[place]]
+    has_positions = len(others) < len(axes)
+    if not has_positions and sum(size > 1 for size in shape) > 1:
+        return len(shape) - 1, shape[-1]  # Behind a bottleneck, channels come last.
     if not others:
         return len(shape), 1
     place = max(others, key=lambda place: (shape[place] > 1, place))
@@ -196,53 +202,91 @@ def _class_axis(analysis: Analysis, tensor: str) -> tuple[int, int]:
 
 
 def _holds_positions(analysis: Analysis, axis: Axis, *, is_last: bool) -> bool:
-    """Before the last axis, cells that were upsampled or lost count too. In the last, they may be classes."""
+    """Whether an output's axis runs over positions, and not over classes.
+
+    Before the last axis, cells that were upsampled or lost count too.
+    """
     if axis and all(factor.source in analysis.layers.positions for factor in axis):
         return True
     if is_last or size_of(axis) == 1:
         return False
-    return axis[0].lost or (
-        axis[0].source in analysis.layers.positions and as_positions(axis) is not None
-    )
+    if axis[0].lost:
+        return True
+    return axis[0].source in analysis.layers.positions and as_positions(axis) is not None
 
 
 def _possible_tasks(
     analysis: Analysis, tensor: str, ending: Ending, activation: str | None, labels: int
 ) -> list[Task]:
-    """The tasks that an output could have, the likeliest first. `labels` is their number."""
+    """Lists the tasks that an output could have, the likeliest first.
+
+    `activation` is set only if the output is still a probability. `labels` is their number.
+    """
     shape = analysis.seen.shapes[tensor][1:]
     _, units = _class_axis(analysis, tensor)
     names_two_classes = units == 1 and labels == 2
+    if units == 1 and not activation:
+        nonlinear = endings.nonlinear_op(analysis.traced.graph, tensor)
+        if nonlinear:
+            return _tasks_of_a_plain_value(ending, nonlinear.op, names_two_classes)
     if math.prod(shape) > units:
-        axes = analysis.layouts[tensor].axes
-        is_warped = len(shape) > 2 and any(factor.lost for axis in axes for factor in axis)
-        per_position = is_warped or any(map(sources_of, axes))
-        # A detector lists its scales end to end, and its sigmoids are boxes as well as scores.
-        is_list = not per_position and any(node.op == "ConcatV2" for node in ending.tail)
-        if (activation and not is_list) or (units > 1 and per_position) or names_two_classes:
+        if names_two_classes or _looks_like_a_mask(analysis, tensor, ending, activation):
             return ["segmentation", "regression"]
         return ["regression", "segmentation"]
     if units == 1:
-        is_probability = activation == "Sigmoid" or (
-            activation == "Softmax" and not ending.is_direct
+        is_constant = activation in ("LogSoftmax", "Softmax") and ending.is_direct
+        if names_two_classes or (activation and not is_constant):
+            return ["binary", "regression"]
+        return ["regression", "binary"]
+    return _tasks_of_several_units(analysis, tensor, activation)
+
+
+def _tasks_of_a_plain_value(ending: Ending, op: str, names_two_classes: bool) -> list[Task]:
+    """Lists the tasks of a single unit that is neither a logit nor a probability."""
+    if ending.activation == "Tanh" and ending.is_only_reshaped:  # It has its logit's sign.
+        return ["regression", "binary"]
+    if names_two_classes:
+        raise LoadError(
+            f"It has two labels for one unit, but that unit comes through a {op} op and is not "
+            "known to be a logit or a probability, so its classes cannot be told apart. "
+            "Remove `labels` to explain it as a value, or end the model in a sigmoid."
         )
-        return (
-            ["binary", "regression"]
-            if is_probability or names_two_classes
-            else ["regression", "binary"]
-        )
+    return ["regression"]
+
+
+def _tasks_of_several_units(analysis: Analysis, tensor: str, activation: str | None) -> list[Task]:
+    """Lists the tasks of an output that has several units and no positions."""
+    if endings.is_in_rank_order(analysis, tensor):
+        return ["regression"]
     if activation == "Sigmoid":
         return ["multilabel", "classification", "regression"]
-    if shape == (units, 1) and not activation:  # One value for each step of a forecast.
+    shape = analysis.seen.shapes[tensor][1:]
+    if shape[1:] == (1,) and shape[0] > 1 and not activation:  # A value for each step ahead.
         return ["regression", "classification", "multilabel"]
     return ["classification", "multilabel", "regression"]
 
 
+def _looks_like_a_mask(
+    analysis: Analysis, tensor: str, ending: Ending, activation: str | None
+) -> bool:
+    """Whether an output at each position is more likely a segmentation than a regression."""
+    axes = analysis.layouts[tensor].axes
+    _, units = _class_axis(analysis, tensor)
+    is_warped = len(axes) > 3 and any(factor.lost for axis in axes for factor in axis)
+    per_position = is_warped or any(map(sources_of, axes))
+    # A detector lists its scales end to end, and its sigmoids are boxes as well as scores.
+    is_list = not per_position and any(node.op == "ConcatV2" for node in ending.tail)
+    return bool(activation and not is_list) or (units > 1 and per_position)
+
+
 def _score_kind(scoring: Scoring, *, is_linear: bool) -> str:
+    """Says what a map's score is: "probability", "log-probability", "logit" or "value"."""
     if scoring.task == "regression":
         return "value"
+    if scoring.activation == "LogSoftmax":
+        return "log-probability"
     if scoring.activation:
-        return "log-probability" if scoring.activation == "LogSoftmax" else "probability"
+        return "probability"
     return "logit" if is_linear else "value"
 
 
