@@ -19,6 +19,7 @@ class Taps(NamedTuple):
     after_weight: Array
 
     def apply(self, heatmap: Array, axis: int) -> Array:
+        """Interpolates a map along one axis, from cells to steps."""
         column = (-1,) + (1,) * (heatmap.ndim - axis - 1)
         result = heatmap.take(self.before, axis)
         result *= self.before_weight.reshape(column)
@@ -29,7 +30,7 @@ class Taps(NamedTuple):
 
 
 def centres(cells: Cells, align: str) -> tuple[Array, float]:
-    """Where an alignment draws the cells, in the input's order, and how far apart."""
+    """Returns where an alignment draws the cells, in the input's order, and how far apart."""
     if align == "field" and cells.length > 1:
         return np.sort(cells.centres()), abs(cells.spacing)
     if align == "ends" and cells.length > 1:
@@ -47,26 +48,37 @@ def can_stretch(cells: Cells) -> bool:
 
 
 def taps(cells: Cells, align: str, steps: Array, reached: Array | None) -> Taps:
-    """`steps` are the places to give a value. `reached` is false for the cells that cannot reach the score."""
+    """Works out how to interpolate from cells to `steps`, the places to give a value.
+
+    `reached` is false for the cells that cannot reach the score.
+    """
     places, spacing = centres(cells, align)
     following = np.searchsorted(places, steps)
     before = np.maximum(following - 1, 0)
     after = np.minimum(following, cells.length - 1)
-    # In cells. Beyond the outermost, there is no neighbour on one side.
-    to_before = np.where(following > 0, (steps - places[before]) / (spacing or 1), np.inf)
-    to_after = np.where(following < cells.length, (places[after] - steps) / (spacing or 1), np.inf)
+    # Distances are in cells. Beyond the outermost, there is no neighbour on one side.
+    cell_width = spacing or 1
+    to_before = np.where(following > 0, (steps - places[before]) / cell_width, np.inf)
+    to_after = np.where(following < cells.length, (places[after] - steps) / cell_width, np.inf)
 
     is_between = to_before + to_after < 1 + ROUNDING
-    weights = np.where(is_between, [to_after, to_before], [_fading(to_before), _fading(to_after)])
+    linear = [to_after, to_before]
+    faded = [_fading(to_before), _fading(to_after)]
+    weights = np.where(is_between, linear, faded)
     total = weights.sum(axis=0)
     weights /= np.where(is_between | (total > 1), total, 1)
 
-    weights *= (steps > cells.low) & (steps <= cells.high)
+    is_uncropped = (steps > cells.low) & (steps <= cells.high)
+    weights *= is_uncropped
     if reached is not None:
-        weights *= reached[np.where(to_before < to_after, before, after)]
+        nearest = np.where(to_before < to_after, before, after)
+        weights *= reached[nearest]
     return Taps(before, after, *weights.astype(np.float32))
 
 
 def _fading(distance: Array) -> Array:
-    """A cell with no neighbour holds its value for half a cell, and fades out over the next whole one."""
+    """Returns the weight of a cell that has no neighbour, at a distance in cells.
+
+    It holds its value for half a cell, and fades out over the next whole one.
+    """
     return np.clip(1.5 - distance, 0, 1)

@@ -15,7 +15,7 @@ ROUNDING = 1e-6
 
 
 class Wrap(NamedTuple):
-    """What a roll leaves behind: places past one end of a stretch of the input lie at its other end."""
+    """What a roll leaves behind: places past one end of a stretch lie at its other end."""
 
     start: float
     period: float
@@ -39,10 +39,11 @@ class Cells(NamedTuple):
 
     @classmethod
     def of_length(cls, length: int) -> "Cells":
-        """The input's own steps."""
+        """Returns an input's own steps, as cells."""
         return cls(length, first=0, spacing=1, field=1, low=-0.5, high=length - 0.5)
 
     def centres(self) -> Array:
+        """Returns the place of each cell, in the tensor's order."""
         centres = self.first + self.spacing * np.arange(self.length)
         if self.wrap is None:
             return centres
@@ -55,7 +56,10 @@ class Cells(NamedTuple):
 
 
 class Move(NamedTuple):
-    """What one op does to an axis. Its cell `i` is centred on its operand's cell `offset + i * scale`."""
+    """What one op does to an axis.
+
+    The result's cell `i` is centred on the operand's cell `offset + i * scale`.
+    """
 
     length: int
     offset: float
@@ -69,14 +73,17 @@ class Move(NamedTuple):
 
 
 def of_input(shapes: SampleShapes, place: int, axis: int) -> Cells:
+    """Returns the cells along one axis of the input at `place`."""
     return Cells.of_length(shapes[place][axis])
 
 
 def length_of(cells: Cells) -> int:
+    """Returns the number of cells, as a function that a formula can call."""
     return cells.length
 
 
 def moved(cells: Cells, move: Move) -> Cells:
+    """Returns where the cells lie after a move."""
     if move.length < 1:
         raise UnknownPlace
     result = cells._replace(
@@ -93,7 +100,7 @@ def moved(cells: Cells, move: Move) -> Cells:
 
 
 def between(*branches: Cells) -> Cells:
-    """The cells that result from joining branches whose fields are of one size: each sees what they all do."""
+    """Joins branches whose fields are of one size. Each cell then sees what they all do."""
     cells = branches[0]
     for other in branches[1:]:
         if other.wrap != cells.wrap or not math.isclose(other.spacing, cells.spacing):
@@ -109,11 +116,15 @@ def between(*branches: Cells) -> Cells:
 
 
 def end_to_end(pieces: list[Cells]) -> Cells:
-    """The cells of pieces that follow on from each other, or that repeat each cell as often as the others."""
+    """Concatenates pieces along their axis.
+
+    They must follow on from each other, or repeat each cell as often as the others.
+    """
     if any(piece.wrap for piece in pieces):
         raise UnknownPlace
     centres = np.concatenate([piece.centres() for piece in pieces])
-    repeats = int(np.argmax(np.abs(centres - centres[0]) > ROUNDING))
+    differs_from_first = np.abs(centres - centres[0]) > ROUNDING
+    repeats = int(np.argmax(differs_from_first))
     if not repeats or len(centres) % repeats:
         raise UnknownPlace
     spacing = float(centres[repeats] - centres[0])
@@ -131,23 +142,30 @@ def end_to_end(pieces: list[Cells]) -> Cells:
 
 
 def _ends(cells: Cells) -> list[float]:
-    """The centres of the outermost cells, the lower first."""
+    """Returns the centres of the outermost cells, the lower first."""
     return sorted([cells.first, cells.first + (cells.length - 1) * cells.spacing])
 
 
 def _cropped(before: Cells, after: Cells) -> Cells:
-    """Narrows the input to what the remaining cells see, at each end where more than a stride's gap was cut."""
+    """Narrows the input to what the remaining cells see.
+
+    An end moves only if more was cut there than a stride steps over.
+    """
     old_first, old_last = _ends(before)
     first, last = _ends(after)
     stride = abs(after.spacing) - ROUNDING
-    low = first - after.field / 2 if first - old_first > stride else after.low
-    high = last + after.field / 2 if old_last - last > stride else after.high
+    low, high = after.low, after.high
+    if first - old_first > stride:
+        low = first - after.field / 2
+    if old_last - last > stride:
+        high = last + after.field / 2
     if after.wrap and (low, high) != (after.low, after.high):
         raise UnknownPlace
     return after._replace(low=max(low, after.low), high=min(high, after.high))
 
 
 def _wrapped(before: Cells, after: Cells) -> Cells:
+    """Records a roll, which must cover the same stretch as any earlier one."""
     period = before.length * abs(before.spacing)
     edge = _ends(before)[0] - abs(before.spacing) / 2
     wrap = before.wrap or Wrap(edge, period, shift=0)

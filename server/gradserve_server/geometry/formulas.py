@@ -1,4 +1,7 @@
-"""Values that depend on the shapes of a model's inputs, written down at load and worked out for each request."""
+"""Values that depend on the shapes of a model's inputs.
+
+They are written down at load, and worked out for each request.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -34,7 +37,7 @@ def call(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def only_at(shapes: SampleShapes, value: Any) -> Formula:
-    """A value that was observed at these shapes, and is unknown at any others."""
+    """Returns a formula for a value that was observed at `shapes`, and is unknown at others."""
     return Formula(_if_same, (SHAPES, shapes, value))
 
 
@@ -52,8 +55,8 @@ class Evaluator:
         self._values: dict[Formula, Any] = {SHAPES: shapes}
 
     def value(self, wanted: Any) -> Any:
-        """The value of a formula. Anything else is its own value."""
-        # With a stack, since a deep network's formulas nest past Python's limit on recursion.
+        """Returns the value of a formula. Anything else is its own value."""
+        # A deep network's formulas nest past Python's limit on recursion, so this keeps a stack.
         pending = self._unknown([wanted])
         while pending:
             formula = pending[-1]
@@ -67,6 +70,7 @@ class Evaluator:
         return self._known(wanted)
 
     def _unknown(self, values: Any) -> list[Formula]:
+        """Lists the formulas among `values` that are not worked out yet."""
         return [
             value for value in values if isinstance(value, Formula) and value not in self._values
         ]

@@ -1,4 +1,7 @@
-"""What each kind of op does to an axis of a given length."""
+"""What each kind of op does to an axis of a given length.
+
+Each function takes that length first, and returns a `Move`. `cells_read` runs one backwards.
+"""
 
 import math
 
@@ -11,22 +14,26 @@ from gradserve_server.geometry.cells import ROUNDING, Move
 def window(length: int, size: int, stride: int, dilation: int, same: bool) -> Move:
     """Convolution or pooling. TensorFlow's SAME padding puts the odd step at the end."""
     width = (size - 1) * dilation + 1
-    count = math.ceil(length / stride) if same else (length - width) // stride + 1
-    before = max((count - 1) * stride + width - length, 0) // 2 if same else 0
+    if same:
+        count = math.ceil(length / stride)
+        padding = max((count - 1) * stride + width - length, 0)
+    else:
+        count = (length - width) // stride + 1
+        padding = 0
     radius = (width - 1) / 2
-    return Move(count, radius - before, stride, radius, dilation)
+    return Move(count, radius - padding // 2, stride, radius, dilation)
 
 
 def transposed_window(
     length: int, size: int, stride: int, dilation: int, same: bool, count: int
 ) -> Move:
-    """A transposed convolution, which undoes the move of a convolution over its own `count` cells."""
+    """A transposed convolution, which undoes a convolution over its own `count` cells."""
     forward = window(count, size, stride, dilation, same)
     return Move(count, -forward.offset / stride, 1 / stride, forward.radius / stride)
 
 
 def full_window(length: int, margin: int) -> Move:
-    """A transposed convolution without stride or padding, which makes an axis longer by `margin`."""
+    """A transposed convolution without stride or padding, which adds `margin` cells."""
     return Move(length + margin, -margin / 2, 1, margin / 2)
 
 
@@ -36,6 +43,7 @@ def whole(length: int) -> Move:
 
 
 def pad(length: int, before: int, after: int) -> Move:
+    """Padding on either side."""
     return Move(before + length + after, -before, 1)
 
 
@@ -51,37 +59,47 @@ def crop(length: int, start: int | None, stop: int | None, stride: int) -> Move:
 
 
 def pick(length: int, index: int) -> Move:
+    """An index, which keeps one cell."""
     return Move(1, index % length, 1, crops=True)
 
 
 def flip(length: int) -> Move:
+    """A reversal."""
     return Move(length, length - 1, -1)
 
 
 def roll(length: int, shift: int) -> Move:
+    """A shift that wraps around."""
     return Move(length, -shift, 1, rolls=True)
 
 
 def repeat(length: int, times: int) -> Move:
-    """The copies of a cell share its width."""
+    """Upsampling by copies, which share the width of their cell."""
     return Move(length * times, 0.5 / times - 0.5, 1 / times, radius=0.5)
 
 
 def resize(length: int, count: int, anchor: str, radius: float) -> Move:
-    """`anchor` is what stays in place: the "edges", the "corners" cells' centres, or the "first" cell's centre."""
+    """Interpolation to `count` cells.
+
+    `anchor` is what stays in place: the "edges", the centres of the cells at the "corners", or the
+    centre of the "first" cell.
+    """
     if count == length:
         return Move(count, 0, 1)
-    scale = (
-        (length - 1) / (count - 1)
-        if anchor == "corners" and min(length, count) > 1
-        else length / count
-    )
-    offset = scale / 2 - 0.5 if anchor == "edges" or length == 1 else 0
+    scale = length / count
+    if anchor == "corners" and min(length, count) > 1:
+        scale = (length - 1) / (count - 1)
+    offset = 0.0
+    if anchor == "edges" or length == 1:
+        offset = scale / 2 - 0.5
     return Move(count, offset, scale, radius * max(scale, 1))
 
 
 def cells_read(move: Move, length: int, wanted: Array | None) -> Array:
-    """Which of an operand's `length` cells feed the op's `wanted` ones. None stands for all of those."""
+    """Marks which of an operand's `length` cells feed the result's `wanted` ones.
+
+    If `wanted` is None, all of the result's cells are.
+    """
     indices = np.arange(move.length) if wanted is None else np.flatnonzero(wanted)
     centres = move.offset + move.scale * indices
     read = np.zeros(length, bool)
@@ -97,8 +115,13 @@ def cells_read(move: Move, length: int, wanted: Array | None) -> Array:
 
 
 def _covered(move: Move, length: int, indices: Array, centres: Array) -> Array:
-    """The cells under the windows. Those that a stride steps over, or leaves at the end, count as read."""
-    radius = move.radius if 2 * move.radius + 1 >= move.scale else move.scale / 2
+    """Marks the cells under the windows.
+
+    Those that a stride steps over, or leaves at the end, count as read.
+    """
+    radius = move.radius
+    if 2 * radius + 1 < move.scale:  # The windows leave gaps.
+        radius = move.scale / 2
     starts = np.ceil(centres - radius - ROUNDING)
     stops = np.floor(centres + radius + ROUNDING) + 1
     if move.scale > 1:
