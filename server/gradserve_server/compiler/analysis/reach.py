@@ -1,6 +1,7 @@
-"""Works back from a score to find which cells of each tensor can reach it, where the model slices some away.
+"""Finds which cells of each tensor can reach a score, where the model slices some away.
 
-A causal network that is read at its last step is the usual case. Pooling and strides exclude nothing.
+A causal network that is read at its last step is the usual case. Pooling and strides exclude
+nothing.
 """
 
 from collections.abc import Iterator
@@ -16,7 +17,7 @@ from gradserve_server.geometry import cells, moves
 from gradserve_server.geometry.formulas import Formula
 
 Reach = dict[Source, Formula]
-"""For each input axis along which only some of a tensor's cells reach the score, a formula for which."""
+"""By input axis, a formula for which cells reach the score. Along an axis not listed, all do."""
 
 # A cell of these ops' results may depend on cells at any distance.
 _NOT_LOCAL = kinds.RUNNING_TOTALS | kinds.LOOPS | kinds.CONDITIONALS | {"MirrorPad"}
@@ -24,23 +25,25 @@ _JOINS = kinds.ELEMENTWISE | {"ConcatV2", "Pack"}
 
 
 def trace_reach(walk: Walk, score: str) -> dict[str, Reach]:
-    """The reach of each tensor that `score` is computed from."""
+    """Works back from `score`, and returns the reach of each tensor that it is computed from."""
     reaches: dict[str, Reach] = {score: {}}
     for name, node in reversed(walk.graph.nodes.items()):
         for index in walk.outputs_of.get(name, ()):
-            if f"{name}:{index}" not in reaches:
+            result = f"{name}:{index}"
+            if result not in reaches:
                 continue
+            reaches[result] = _without_whole_axes(walk, reaches[result])
             op = Op(node, index, walk)
-            wanted = reaches[f"{name}:{index}"] = _without_whole_axes(
-                walk, reaches[f"{name}:{index}"]
-            )
             for tensor in walk.graph.data_inputs(node):
-                found = dict(_read_by(op, walk.layouts[tensor], wanted))
-                reaches[tensor] = _either(reaches[tensor], found) if tensor in reaches else found
+                reach = dict(_read_by(op, walk.layouts[tensor], reaches[result]))
+                if tensor in reaches:
+                    reach = _either(reaches[tensor], reach)
+                reaches[tensor] = reach
     return reaches
 
 
 def _without_whole_axes(walk: Walk, reach: Reach) -> Reach:
+    """Drops the axes along which every cell reaches the score."""
     if walk.seen.has_open_sizes:  # At another size, some cells may be left out.
         return reach
     return {
@@ -49,6 +52,7 @@ def _without_whole_axes(walk: Walk, reach: Reach) -> Reach:
 
 
 def _either(first: Reach, second: Reach) -> Reach:
+    """Returns the reach of a tensor that has two paths to the score."""
     return {
         source: Formula(_union, (first[source], second[source]))
         for source in first.keys() & second.keys()
@@ -60,7 +64,7 @@ def _union(first: Array, second: Array) -> Array:
 
 
 def _read_by(op: Op, operand: Layout, wanted: Reach) -> Iterator[tuple[Source, Formula]]:
-    """The cells of one operand that feed the `wanted` cells of an op's result."""
+    """Yields the cells of one operand that feed the `wanted` cells of an op's result."""
     mixes_positions = op.node.op in kinds.WEIGHTED and len(op.data) > 1  # Attention.
     if op.node.op in _NOT_LOCAL or mixes_positions:
         return
@@ -71,12 +75,11 @@ def _read_by(op: Op, operand: Layout, wanted: Reach) -> Iterator[tuple[Source, F
             continue
         read = None
         if source in picked:
-            read = Formula(
-                moves.cells_read,
-                (Formula(moves.pick, (run.length, picked[source])), run.length, None),
-            )
+            pick = Formula(moves.pick, (run.length, picked[source]))
+            read = Formula(moves.cells_read, (pick, run.length, None))
         elif source in results and op.node.op in _JOINS:
-            read = wanted.get(source) if results[source].size == run.size else None
+            if results[source].size == run.size:  # Otherwise it is broadcast or concatenated.
+                read = wanted.get(source)
         elif source in results:
             read = _back_through_moves(op.walk, results[source], run, wanted.get(source))
         if read:
@@ -84,7 +87,7 @@ def _read_by(op: Op, operand: Layout, wanted: Reach) -> Iterator[tuple[Source, F
 
 
 def _runs(layout: Layout) -> dict[Source, Factor]:
-    """The factor along each source, for the sources that have only one."""
+    """Returns the factor along each source, for the sources that have only one."""
     factors = [factor for axis in layout.axes for factor in axis]
     sources = [factor.source for factor in factors]
     return {
@@ -95,7 +98,7 @@ def _runs(layout: Layout) -> dict[Source, Factor]:
 
 
 def _picked(op: Op) -> Iterator[tuple[Source, object]]:
-    """The sources from which an op takes one cell, and the index of each."""
+    """Yields the sources from which an op takes one cell, and the index of each."""
     layout = op.walk.layouts[f"{op.node.name}:{op.index}"]
     if not layout.frame:
         return
@@ -103,7 +106,8 @@ def _picked(op: Op) -> Iterator[tuple[Source, object]]:
     if op.node.op == "StridedSlice":
         entries = [entry for entry in full_index(op) if entry is not None]
     elif op.node.op == "Unpack":
-        entries = [slice(None)] * (op.node.attr["axis"].i % len(op.axes)) + [op.index]
+        place = op.node.attr["axis"].i % len(op.axes)
+        entries = [slice(None)] * place + [op.index]
     for axis, entry in zip(op.axes, entries, strict=False):
         if not isinstance(entry, slice) and len(axis) == 1 and axis[0].source:
             yield axis[0].source, entry
@@ -112,12 +116,16 @@ def _picked(op: Op) -> Iterator[tuple[Source, object]]:
 def _back_through_moves(
     walk: Walk, result: Factor, operand: Factor, wanted: Formula | None
 ) -> Formula | None:
-    """Undoes the moves that made one factor of another. None stands for all cells."""
+    """Carries `wanted` back through the moves that made `result` of `operand`.
+
+    None stands for all cells.
+    """
     current = result.cells
     while current is not operand.cells:
         if current is None or current.function is not cells.moved:
             return None
         current, move = current.arguments
         if wanted or walk.trial.value(move).crops:
-            wanted = Formula(moves.cells_read, (move, Formula(cells.length_of, (current,)), wanted))
+            length = Formula(cells.length_of, (current,))
+            wanted = Formula(moves.cells_read, (move, length, wanted))
     return wanted

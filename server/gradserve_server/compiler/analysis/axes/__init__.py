@@ -1,7 +1,8 @@
-"""Follows each input axis through the graph, to learn what every tensor's axes stand for and where its cells lie.
+"""Follows each input axis through the graph, to learn what every tensor's axes stand for.
 
-This one pass finds the channel axis, puts a transformer's patches back on their grid and a video's frames back in
-order, whatever the architecture. For a series of 100 steps and 12 leads:
+This one pass finds the channel axis and where each cell lies. It puts a transformer's patches back
+on their grid and a video's frames back in order, whatever the architecture. For a series of 100
+steps and 12 leads:
 
     op                   shape          the steps' axis
     input                (B, 100, 12)   centres 0, 1, ... 99; each sees 1 step
@@ -11,7 +12,11 @@ order, whatever the architecture. For a series of 100 steps and 12 leads:
     Permute((2, 1))      (B, 8, 24)     the same, now on the last axis
     a gather along it    (B, 8, 24)     lost
 
-The centres are formulas of the input's shape, so they hold for open sizes too. An op that has no rule loses every axis.
+Each line is the work of a rule: a function from an `Op`, which holds its operands' layouts, to the
+`Layout` of its result. An op that has no rule loses every axis.
+
+The model is run once at load, on inputs of the *trial shapes*, which gives each tensor's size.
+The centres are formulas of the input's shape, so they hold for open sizes too.
 """
 
 from collections.abc import Callable
@@ -53,7 +58,7 @@ _RULES: dict[str, Callable[[Op], Layout]] = {
     "ExpandDims": reshaping.expand,
     "GatherV2": slicing.gather,
     "IdentityN": joining.identities,
-    "OneHot": slicing.gather,
+    "OneHot": slicing.one_hot,
     "Pack": joining.stack,
     "Reshape": reshaping.reshape,
     "ResourceGather": slicing.gather,
@@ -83,13 +88,12 @@ def follow_axes(graph: Graph, seen: Observation) -> Walk:
 
 
 def _layout(op: Op) -> Layout:
-    is_list = op.walk.seen.dtypes[f"{op.node.name}:{op.index}"].name == "variant"
-    rule = control_flow.carry_list if is_list else _RULES.get(op.node.op, Op.unknown)
+    """Applies the rule for an op."""
+    rule = _RULES.get(op.node.op, Op.unknown)
+    if op.walk.seen.dtypes[f"{op.node.name}:{op.index}"].name == "variant":
+        rule = control_flow.carry_list
     try:
         return rule(op)
-    except (
-        UnknownPlace,
-        ValueError,
-        IndexError,
-    ):  # The op is used in a way that its rule does not describe.
+    except (UnknownPlace, ValueError, IndexError):
+        # The op is used in a way that its rule does not describe.
         return op.unknown()

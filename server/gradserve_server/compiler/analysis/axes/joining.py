@@ -19,10 +19,9 @@ from gradserve_server.geometry.formulas import Formula, UnknownPlace, only_at
 
 
 def elementwise(op: Op) -> Layout:
-    """Operands are lined up at their last axis, as in NumPy."""
-    operands = sorted(
-        op.data, key=lambda layout: layout.is_input
-    )  # Features before another input that masks them.
+    """Joins the operands' axes, lined up at the last one as in NumPy."""
+    # Features come before another input that masks them.
+    operands = sorted(op.data, key=lambda layout: layout.is_input)
     axes = []
     for place, size in enumerate(op.shape):
         from_end = len(op.shape) - place
@@ -32,30 +31,33 @@ def elementwise(op: Op) -> Layout:
 
 
 def identities(op: Op) -> Layout:
+    """Passes each operand of an IdentityN on to the result of the same number."""
     layout = op.operands[op.index]
     return op.unknown() if layout is None else layout
 
 
 def concatenate(op: Op) -> Layout:
+    """Puts one axis end to end, and joins the others."""
     (along,) = op.named_axes(-1, len(op.shape))
     axes = []
     for place, size in enumerate(op.shape):
         branches = [layout.axes[place] for layout in op.data]
-        axes.append(
-            _end_to_end(op, branches, place) if place == along else join(op, branches, size)
-        )
+        if place == along:
+            axes.append(_end_to_end(op, branches, place))
+        else:
+            axes.append(join(op, branches, size))
     return op.layout(axes)
 
 
 def stack(op: Op) -> Layout:
-    """The new axis runs along a source if the operands are all of its frames, in order."""
+    """Adds an axis, which runs along a source if the operands are all of its frames in order."""
     axes = []
     for branches in zip(*(layout.axes for layout in op.data), strict=True):
         axes.append(join(op, branches, size_of(branches[0])))
     frames = [layout.frame for layout in op.data if layout.frame]
     stacked: Axis = ()
     if len(frames) == len(op.operands):
-        factor = frames[0][0]
+        factor, _ = frames[0]
         in_order = [index for _, index in frames] == list(range(factor.size))
         stacked = (factor,) if in_order else (Factor(len(frames), lost=True),)
     axes.insert(op.node.attr["axis"].i % len(op.shape), stacked)
@@ -63,24 +65,37 @@ def stack(op: Op) -> Layout:
 
 
 def join(op: Op, branches: Sequence[Axis], size: int) -> Axis:
-    """One axis of the result, from the same axis of each operand. The branch with the smallest field decides."""
+    """Makes one axis of the result from the same axis of each operand.
+
+    The branch with the smallest field decides.
+    """
     branches = [axis for axis in branches if size_of(axis) == size]  # The others are broadcast.
     followed = [axis for axis in branches if is_followed(axis)]
     if not followed:
-        return (Factor(size, lost=any(factor.lost for axis in branches for factor in axis)),)
+        is_lost = any(factor.lost for axis in branches for factor in axis)
+        return (Factor(size, lost=is_lost),)
     if len(followed) == 1:
         return followed[0]
-    if len({tuple(factor.size for factor in axis) for axis in followed}) == 1:
+    factorisations = {tuple(factor.size for factor in axis) for axis in followed}
+    if len(factorisations) == 1:
         return tuple(_join_factors(op, factors) for factors in zip(*followed, strict=True))
-    runs = [factor for factor in map(as_positions, followed) if factor]
-    return (_join_factors(op, runs),) if runs else followed[0]
+    runs = _runs(followed)
+    if not runs:
+        return followed[0]
+    return (_join_factors(op, runs),)
+
+
+def _runs(axes: Sequence[Axis]) -> list[Factor]:
+    """Returns those of the axes that are one run of cells along an input, as factors."""
+    return [run for run in map(as_positions, axes) if run]
 
 
 def _join_factors(op: Op, factors: Sequence[Factor]) -> Factor:
+    """Makes one factor of the result from the same factor of each branch."""
     tokens = [factor for factor in factors if factor.patches]
     if tokens and len(tokens[0].patches) > 1:
         return tokens[0]
-    runs = [factor for factor in (as_positions((factor,)) for factor in factors) if factor]
+    runs = _runs([(factor,) for factor in factors])
     if not runs:
         return next((factor for factor in factors if factor.source), factors[0])
     if tokens and len(tokens) == len(factors):
@@ -90,7 +105,10 @@ def _join_factors(op: Op, factors: Sequence[Factor]) -> Factor:
 
 
 def _smallest_field(op: Op, runs: list[Factor]) -> Factor:
-    """Where branches come from several inputs, the map lies over the first one's."""
+    """Chooses the run whose cells see the least of the input, or the middle of those that tie.
+
+    Where branches come from several inputs, the map lies over the first one's.
+    """
     inputs = [run.source[0] for run in runs if run.source]
     runs = [run for run, place in zip(runs, inputs, strict=True) if place == inputs[0]]
     smallest = min(op.cells(run).field for run in runs)
@@ -100,9 +118,8 @@ def _smallest_field(op: Op, runs: list[Factor]) -> Factor:
         return Factor(first.size, lost=True)
     if all(op.cells(run) == op.cells(first) for run in tied):
         return first
-    joined = replace(
-        first, cells=Formula(cells.between, tuple(run.cells for run in tied)), blocks=None
-    )
+    middle = Formula(cells.between, tuple(run.cells for run in tied))
+    joined = replace(first, cells=middle, blocks=None)
     try:
         op.cells(joined)
     except UnknownPlace:
@@ -111,14 +128,14 @@ def _smallest_field(op: Op, runs: list[Factor]) -> Factor:
 
 
 def _end_to_end(op: Op, pieces: list[Axis], place: int) -> Axis:
-    """The axis along which operands are concatenated."""
+    """Returns the axis along which operands are concatenated."""
     size = op.shape[place]
     everything = tuple(factor for piece in pieces for factor in piece)
     if all(factor.source == BATCH for factor in everything):
         return (Factor(size, BATCH),)
     if len(pieces) == 1 and is_followed(pieces[0]):
         return _with_tokens(op, pieces[0], place)
-    runs = [factor for factor in map(as_positions, pieces) if factor]
+    runs = _runs(pieces)
     if len(runs) < len(op.operands) - 1 or len({run.source for run in runs}) > 1:
         return unfollowed(everything, size)
     try:
@@ -129,10 +146,9 @@ def _end_to_end(op: Op, pieces: list[Axis], place: int) -> Axis:
 
 
 def _with_tokens(op: Op, piece: Axis, place: int) -> Axis:
-    """The other operands do not depend on the input, so they are learned tokens or padding."""
+    """Returns a token axis, for a piece that is concatenated with learned tokens or padding."""
     own = next(number for number, layout in enumerate(op.operands) if layout)
     before = sum(op.walk.seen.shapes[tensor][place] for tensor in op.node.input[:own])
     patches = piece[0].patches or piece
-    return (
-        Factor(op.shape[place], patches=patches, leading_tokens=before + piece[0].leading_tokens),
-    )
+    leading_tokens = before + piece[0].leading_tokens
+    return (Factor(op.shape[place], patches=patches, leading_tokens=leading_tokens),)

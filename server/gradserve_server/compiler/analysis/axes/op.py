@@ -36,7 +36,7 @@ from gradserve_server.geometry.formulas import (
 
 
 class Walk:
-    """The state of one pass through a graph: the layouts so far, and the sizes at the trial shapes."""
+    """One pass through a graph: the layouts so far, and the sizes at the trial shapes."""
 
     def __init__(self, graph: Graph, seen: Observation) -> None:
         self.graph = graph
@@ -54,7 +54,7 @@ class Walk:
         self._arithmetic = ShapeArithmetic(graph, self._shape_of)
 
     def numbers(self, tensor: str, observed: Sequence[int]) -> list[Any]:
-        """The values of an op's argument for any input, given those that it had at the trial shapes."""
+        """Returns an argument's values for any input, given those at the trial shapes."""
         if producer(tensor) in self.graph.data_nodes:
             raise UnknownPlace
         if not self.seen.has_open_sizes:
@@ -65,19 +65,21 @@ class Walk:
             return [only_at(self.trial.shapes, value) for value in observed]
 
     def _input_layout(self, place: int) -> Layout:
+        """Returns an input's layout, in which each axis is its own source."""
         axes = [(Factor(self.seen.batch, BATCH),)]
         for axis, size in enumerate(self.seen.sample_shapes[place]):
-            axes.append(
-                (Factor(size, (place, axis), Formula(cells.of_input, (SHAPES, place, axis))),)
-            )
+            steps = Formula(cells.of_input, (SHAPES, place, axis))
+            axes.append((Factor(size, (place, axis), steps),))
         return Layout(tuple(axes))
 
     def _shape_of(self, tensor: str) -> list[Number]:
+        """Returns a tensor's shape for any input."""
         if tensor not in self.layouts:
             raise NotArithmetic
         return [self._length_of(axis) for axis in self.layouts[tensor].axes]
 
     def _length_of(self, axis: Axis) -> Number:
+        """Returns an axis's length for any input."""
         lengths: list[Number] = [1]
         for factor in axis:
             if factor.lost:
@@ -100,55 +102,61 @@ class Op:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The result's shape, at the trial shapes."""
         return self.walk.seen.shapes[f"{self.node.name}:{self.index}"]
 
     @property
     def operands(self) -> list[Layout | None]:
-        """None for weights and constants."""
+        """The layout of each operand, with None for weights and constants."""
         return [self.walk.layouts.get(tensor) for tensor in self.node.input]
 
     @property
     def data(self) -> list[Layout]:
+        """The layouts of the operands that depend on the input."""
         return [layout for layout in self.operands if layout is not None]
 
     @property
     def axes(self) -> list[Axis]:
-        """Those of the first operand that depends on the input."""
+        """A new list of the axes of the first operand that depends on the input."""
         return list(self.data[0].axes)
 
     @property
     def channel_axis(self) -> int:
-        is_first = "data_format" in self.node.attr and self.node.attr["data_format"].s.startswith(
-            b"NC"
-        )
-        return 1 if is_first else len(self.shape) - 1
+        """The place of the channels, for an op on images such as a convolution."""
+        attributes = self.node.attr
+        if "data_format" in attributes and attributes["data_format"].s.startswith(b"NC"):
+            return 1
+        return len(self.shape) - 1
 
     @property
     def position_axes(self) -> list[int]:
-        """Of an op that works on images, such as a convolution."""
+        """The places of the positions, for an op on images such as a convolution."""
         return [place for place in range(1, len(self.shape)) if place != self.channel_axis]
 
     def observed(self, place: int) -> list[Any]:
-        """The values that an argument had at the trial shapes."""
+        """Returns the values that an argument had at the trial shapes."""
         tensor = self.node.input[place]
         if producer(tensor) in self.walk.graph.data_nodes:
             raise UnknownPlace
         return np.ravel(self.walk.seen.values[tensor]).tolist()
 
     def named_axes(self, place: int, rank: int) -> list[int]:
-        """An argument that lists axes, with those counted from the end made positive."""
+        """Returns an argument that lists axes, with those counted from the end made positive."""
         return [axis % rank for axis in self.observed(place)]
 
     def numbers(self, place: int) -> list[Any]:
-        """The values of an argument for any input."""
+        """Returns the values of an argument for any input."""
         return self.walk.numbers(self.node.input[place], self.observed(place))
 
     def cells(self, factor: Factor) -> Cells:
-        """At the trial shapes."""
+        """Returns a factor's cells at the trial shapes."""
         return self.walk.trial.value(factor.cells)
 
     def moved(self, axis: Axis, size: int, move: Callable[..., Move], *arguments: Any) -> Axis:
-        """The axis after one of `geometry.moves`. It is lost unless that gives the `size` that was observed."""
+        """Returns the axis after one of `geometry.moves`.
+
+        The axis is lost unless the move gives the `size` that was observed.
+        """
         length = size_of(axis)
         if size == length and self._leaves_alone(move, length, arguments):
             return axis
@@ -157,16 +165,21 @@ class Op:
             return unfollowed(axis, size)
         result = factor.moved(size, move, *arguments)
         try:
-            is_right = self.cells(result).length == size * result.dilation
+            predicted = self.cells(result).length
         except UnknownPlace:
-            is_right = False
-        return (result,) if is_right else unfollowed(axis, size)
+            return unfollowed(axis, size)
+        if predicted != size * result.dilation:
+            return unfollowed(axis, size)
+        return (result,)
 
     def layout(self, axes: Sequence[Axis], *, weighted: bool = False) -> Layout:
-        """The output's layout. `weighted` says that the op applies weights at each position."""
+        """Makes the result's layout. `weighted` is for an op with weights at each position."""
         fitted = []
         for axis, size in zip(axes, self.shape, strict=True):
-            fitted.append(axis if axis and size_of(axis) == size else unfollowed(axis, size))
+            if axis and size_of(axis) == size:
+                fitted.append(axis)
+            else:
+                fitted.append(unfollowed(axis, size))
         filtered_along = frozenset().union(*(layout.filtered_along for layout in self.data))
         if weighted:
             filtered_along = filtered_along.union(*map(sources_of, fitted))
@@ -178,7 +191,7 @@ class Op:
         )
 
     def unknown(self) -> Layout:
-        """The layout behind an op that may have moved anything anywhere."""
+        """Returns the layout behind an op that may have moved anything anywhere."""
         axes: list[Axis] = [(Factor(size, lost=True),) for size in self.shape]
         if self.shape[:1] == (self.walk.seen.batch,):
             axes[0] = (Factor(self.walk.seen.batch, BATCH),)
@@ -187,8 +200,14 @@ class Op:
     def _leaves_alone(
         self, move: Callable[..., Move], length: int, arguments: tuple[Any, ...]
     ) -> bool:
-        """Whether the move changes nothing, at this length or at any other that an input could give."""
-        lengths = (length, 2 * length + 1) if self.walk.seen.has_open_sizes else (length,)
+        """Whether a move changes nothing, at this length or any other that an input could give."""
         if any(isinstance(argument, Formula) for argument in arguments):
             return False
-        return all(move(each, *arguments)[:4] == (each, 0, 1, 0) for each in lengths)
+        lengths = [length]
+        if self.walk.seen.has_open_sizes:
+            lengths.append(2 * length + 1)
+        return all(_is_identity(move(tried, *arguments), tried) for tried in lengths)
+
+
+def _is_identity(move: Move, length: int) -> bool:
+    return move.length == length and move.offset == 0 and move.scale == 1 and move.radius == 0

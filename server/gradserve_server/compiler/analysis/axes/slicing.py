@@ -1,4 +1,4 @@
-"""Rules for ops that select or reorder elements along an axis: slices, splits, flips, rolls and gathers."""
+"""Rules for ops that select or reorder along an axis: slices, splits, flips, rolls and gathers."""
 
 import operator
 from dataclasses import replace
@@ -19,6 +19,7 @@ from gradserve_server.geometry.formulas import call
 
 
 def strided_slice(op: Op) -> Layout:
+    """Follows Python's indexing: None adds an axis, a slice crops one, and a number drops one."""
     remaining = op.axes
     axes: list[Axis] = []
     frame = None
@@ -34,7 +35,7 @@ def strided_slice(op: Op) -> Layout:
 
 
 def full_index(op: Op) -> list[Any]:
-    """A StridedSlice's index, with an entry for every axis of its operand, and None for each new one."""
+    """Returns a StridedSlice's index, with an entry for each axis and None for each new one."""
     index = strided_index(op.node, op.numbers(1), op.numbers(2), op.numbers(3))
     if ... not in index:
         index.append(...)
@@ -45,17 +46,20 @@ def full_index(op: Op) -> list[Any]:
 
 
 def plain_slice(op: Op) -> Layout:
+    """Follows Slice, which has a start and a count for each axis. A count of -1 takes the rest."""
     axes = []
     for axis, size, start, count in zip(
         op.axes, op.shape, op.numbers(1), op.numbers(2), strict=True
     ):
-        stop = None if op.walk.trial.value(count) == -1 else call(operator.add, start, count)
+        stop = None
+        if op.walk.trial.value(count) != -1:
+            stop = call(operator.add, start, count)
         axes.append(_cropped(op, axis, size, slice(start, stop, 1)))
     return op.layout(axes)
 
 
 def split(op: Op) -> Layout:
-    """Split makes equal parts, and SplitV parts of the sizes that it is given."""
+    """Follows Split, which makes equal parts, and SplitV, which is given their sizes."""
     axes = op.axes
     is_even = op.node.op == "Split"
     (place,) = op.named_axes(0 if is_even else 2, len(axes))
@@ -74,12 +78,14 @@ def split(op: Op) -> Layout:
 
 
 def unstack(op: Op) -> Layout:
+    """Drops an axis, and records which of its frames the result is."""
     axes = op.axes
     frame = _frame(axes.pop(op.node.attr["axis"].i), op.index)
     return replace(op.layout(axes), frame=frame)
 
 
 def reverse(op: Op) -> Layout:
+    """Flips the named axes."""
     axes = op.axes
     for place in op.named_axes(1, len(axes)):
         axes[place] = _flipped(op, axes[place])
@@ -87,6 +93,7 @@ def reverse(op: Op) -> Layout:
 
 
 def roll(op: Op) -> Layout:
+    """Shifts the named axes, wrapping around."""
     axes = op.axes
     for shift, place in zip(op.numbers(1), op.named_axes(2, len(axes)), strict=True):
         axes[place] = op.moved(axes[place], op.shape[place], moves.roll, shift)
@@ -94,46 +101,61 @@ def roll(op: Op) -> Layout:
 
 
 def gather(op: Op) -> Layout:
-    """A gather from the input loses that axis. One from a table is an embedding: the indices' axes, then channels."""
+    """Loses the gathered axis. A gather from a table of weights is an embedding."""
     source = op.operands[0]
-    if op.node.op == "OneHot":
-        axes = op.axes
-        axes.insert(op.node.attr["axis"].i % len(op.shape), ())
-        return op.layout(axes, weighted=True)
-    (place,) = (
-        op.named_axes(2, len(source.axes) if source else len(op.shape))
-        if op.node.op == "GatherV2"
-        else (0,)
-    )
-    if source is None:
-        if place:
-            return op.unknown()
-        return op.layout([*op.axes, *[()] * (len(op.shape) - len(op.axes))], weighted=True)
-    if not place:
+    place = 0
+    if op.node.op == "GatherV2":
+        rank = len(source.axes) if source else len(op.shape)
+        (place,) = op.named_axes(2, rank)
+    if source is None and place == 0:
+        return _embedding(op)
+    if source is None or place == 0:
         return op.unknown()
-    sizes = op.shape[place : len(op.shape) - len(source.axes) + place + 1]
+    index_rank = len(op.shape) - len(source.axes) + 1
+    sizes = op.shape[place : place + index_rank]
     gathered = [unfollowed(source.axes[place], size) for size in sizes]
     return op.layout([*source.axes[:place], *gathered, *source.axes[place + 1 :]])
 
 
+def one_hot(op: Op) -> Layout:
+    """Keeps the axes of the ids, and inserts one of channels."""
+    axes = op.axes
+    axes.insert(op.node.attr["axis"].i % len(op.shape), ())
+    return op.layout(axes, weighted=True)
+
+
+def _embedding(op: Op) -> Layout:
+    """Keeps the axes of the ids, and appends channels."""
+    channels: list[Axis] = [()] * (len(op.shape) - len(op.axes))
+    return op.layout([*op.axes, *channels], weighted=True)
+
+
 def _cropped(op: Op, axis: Axis, size: int, window: slice) -> Axis:
+    """Returns an axis after a slice. A slice that drops exactly the tokens leaves the patches."""
     if window == slice(None, None, -1):
         return _flipped(op, axis)
     if len(axis) == 1 and axis[0].patches:
         first = axis[0].leading_tokens
         start, stop, stride = map(op.walk.trial.value, (window.start, window.stop, window.step))
-        if range(axis[0].size)[start:stop:stride] == range(first, first + size_of(axis[0].patches)):
+        kept = range(axis[0].size)[start:stop:stride]
+        if kept == range(first, first + size_of(axis[0].patches)):
             return axis[0].patches
     return op.moved(axis, size, moves.crop, window.start, window.stop, window.step)
 
 
 def _flipped(op: Op, axis: Axis) -> Axis:
-    """Reversing an axis reverses each of its factors."""
-    return tuple(part for factor in axis for part in op.moved((factor,), factor.size, moves.flip))
+    """Reverses an axis, by reversing each of its factors."""
+    flipped: Axis = ()
+    for factor in axis:
+        flipped += op.moved((factor,), factor.size, moves.flip)
+    return flipped
 
 
 def _frame(axis: Axis, index: int) -> tuple[Factor, int] | None:
-    return (axis[0], index % axis[0].size) if len(axis) == 1 and axis[0].source else None
+    """Returns what `Layout.frame` holds after taking one index along an axis."""
+    if len(axis) != 1 or not axis[0].source:
+        return None
+    return axis[0], index % axis[0].size
 
 
 def _total(*sizes: int) -> int:
@@ -141,4 +163,5 @@ def _total(*sizes: int) -> int:
 
 
 def _remainder(total: int, *sizes: int) -> int:
+    """Returns the size of the part of a split that is given as -1."""
     return total - sum(size for size in sizes if size != -1)

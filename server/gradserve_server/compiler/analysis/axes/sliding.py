@@ -1,4 +1,4 @@
-"""Rules for ops that slide a window or change a resolution: convolution, pooling, padding and resizing."""
+"""Rules for ops that slide a window or change a resolution, such as convolution and resizing."""
 
 import math
 from dataclasses import replace
@@ -22,21 +22,28 @@ _WIDEST_RADIUS = 5
 
 
 def convolve(op: Op) -> Layout:
+    """Slides the kernel along each position axis, and makes new channels."""
     if op.operands[0] is None:  # The input makes only the kernel.
         return op.unknown()
     kernel = op.walk.seen.shapes[op.node.input[1]]
-    return _slide(op, dict(zip(op.position_axes, kernel, strict=False)), "dilations", weighted=True)
+    sizes = dict(zip(op.position_axes, kernel, strict=False))
+    return _slide(op, sizes, "dilations", weighted=True)
 
 
 def pool(op: Op) -> Layout:
-    return _slide(op, dict(enumerate(op.node.attr["ksize"].list.i)), "", weighted=False)
+    """Slides the window along each axis."""
+    sizes = dict(enumerate(op.node.attr["ksize"].list.i))
+    return _slide(op, sizes, dilations="", weighted=False)
 
 
 def extract_patches(op: Op) -> Layout:
-    return _slide(op, dict(enumerate(op.node.attr["ksizes"].list.i)), "rates", weighted=False)
+    """Slides the window along each axis, and puts what it holds in the channels."""
+    sizes = dict(enumerate(op.node.attr["ksizes"].list.i))
+    return _slide(op, sizes, "rates", weighted=False)
 
 
 def convolve_transposed(op: Op) -> Layout:
+    """Spreads each cell over its kernel. The operands are the shape, the kernel and the image."""
     image = op.operands[2]
     if image is None or op.node.attr["padding"].s == b"EXPLICIT":
         return op.unknown()
@@ -57,24 +64,22 @@ def convolve_transposed(op: Op) -> Layout:
 
 
 def space_to_batch(op: Op) -> Layout:
-    """A dilated convolution begins so: it pads, and then deals the cells out to the batch in turn."""
+    """Begins a dilated convolution: pads, and then deals the cells out to the batch in turn."""
     axes = op.axes
     amounts = op.numbers(2)
     for number, dilation in enumerate(op.observed(1)):
         place = number + 1
         size = op.shape[place]
-        padded = op.moved(
-            axes[place], size * dilation, moves.pad, *amounts[2 * number : 2 * number + 2]
-        )
-        run = as_positions(padded)
-        axes[place] = (
-            (replace(run, size=size, dilation=dilation),) if run and dilation > 1 else padded
-        )
+        before, after = amounts[2 * number : 2 * number + 2]
+        axes[place] = op.moved(axes[place], size * dilation, moves.pad, before, after)
+        run = as_positions(axes[place])
+        if run and dilation > 1:
+            axes[place] = (replace(run, size=size, dilation=dilation),)
     return op.layout(axes)
 
 
 def batch_to_space(op: Op) -> Layout:
-    """A dilated convolution ends so: it takes the cells back from the batch, and cuts off the padding."""
+    """Ends a dilated convolution: takes the cells back from the batch, and cuts off the padding."""
     axes = op.axes
     amounts = op.numbers(2)
     for number, dilation in enumerate(op.observed(1)):
@@ -84,13 +89,13 @@ def batch_to_space(op: Op) -> Layout:
         unfolded = tuple(
             replace(factor, size=factor.size * dilation, dilation=1) for factor in axes[place]
         )
-        axes[place] = op.moved(
-            unfolded, op.shape[place], moves.unpad, *amounts[2 * number : 2 * number + 2]
-        )
+        before, after = amounts[2 * number : 2 * number + 2]
+        axes[place] = op.moved(unfolded, op.shape[place], moves.unpad, before, after)
     return op.layout(axes)
 
 
 def space_to_depth(op: Op) -> Layout:
+    """Makes one cell of each block."""
     block = op.node.attr["block_size"].i
     axes = op.axes
     for place in op.position_axes:
@@ -100,36 +105,38 @@ def space_to_depth(op: Op) -> Layout:
 
 
 def depth_to_space(op: Op) -> Layout:
+    """Makes a block of each cell."""
+    block = op.node.attr["block_size"].i
     axes = op.axes
     for place in op.position_axes:
-        axes[place] = op.moved(
-            axes[place], op.shape[place], moves.repeat, op.node.attr["block_size"].i
-        )
+        axes[place] = op.moved(axes[place], op.shape[place], moves.repeat, block)
     axes[op.channel_axis] = ()
     return op.layout(axes)
 
 
 def pad(op: Op) -> Layout:
+    """Adds cells on either side of each axis."""
     amounts = op.numbers(1)
-    margins = zip(op.axes, op.shape, amounts[::2], amounts[1::2], strict=True)
-    return op.layout(
-        [op.moved(axis, size, moves.pad, before, after) for axis, size, before, after in margins]
-    )
+    axes = []
+    for place, (axis, size) in enumerate(zip(op.axes, op.shape, strict=True)):
+        before, after = amounts[2 * place : 2 * place + 2]
+        axes.append(op.moved(axis, size, moves.pad, before, after))
+    return op.layout(axes)
 
 
 def resize(op: Op) -> Layout:
+    """Interpolates the rows and the columns."""
     axes = op.axes
     counts = op.walk.numbers(op.node.input[1], op.shape[1:3])
     radius = _RADII.get(op.node.op, _WIDEST_RADIUS)
-    for place, count in enumerate(counts, 1):
-        axes[place] = op.moved(
-            axes[place], op.shape[place], moves.resize, count, _anchor(op), radius
-        )
+    anchor = _anchor(op)
+    for place, count in enumerate(counts, start=1):
+        axes[place] = op.moved(axes[place], op.shape[place], moves.resize, count, anchor, radius)
     return op.layout(axes)
 
 
 def _anchor(op: Op) -> str:
-    """What a resize keeps in place."""
+    """Says what a resize keeps in place, as `moves.resize` names it."""
     attributes = op.node.attr
     if op.node.op == "ScaleAndTranslate":
         ratios = [op.shape[place] / size_of(op.axes[place]) for place in (1, 2)]
@@ -145,7 +152,10 @@ def _anchor(op: Op) -> str:
 
 
 def _slide(op: Op, sizes: dict[int, int], dilations: str, *, weighted: bool) -> Layout:
-    """`sizes` is the window's size by axis, and `dilations` names the attribute that holds those."""
+    """Moves a window along some axes.
+
+    `sizes` is the window's size by axis, and `dilations` names the attribute that holds those.
+    """
     axes = op.axes
     for place, size in sizes.items():
         axis = axes[place]
@@ -155,9 +165,8 @@ def _slide(op: Op, sizes: dict[int, int], dilations: str, *, weighted: bool) -> 
         stride, dilation, same = _stepping(op, place, dilations)
         window = (size, stride, dilation * _folded_dilation(axis), same)
         axes[place] = op.moved(axis, op.shape[place], moves.window, *window)
-        if (
-            weighted and op.shape[place] > 1 and not is_followed(axes[place])
-        ):  # Whatever it was before, it now holds positions.
+        if weighted and op.shape[place] > 1 and not is_followed(axes[place]):
+            # Whatever it was before, it now holds positions.
             axes[place] = (Factor(op.shape[place], lost=True),)
     if op.node.op not in kinds.POOLS:
         axes[op.channel_axis] = ()
@@ -165,15 +174,15 @@ def _slide(op: Op, sizes: dict[int, int], dilations: str, *, weighted: bool) -> 
 
 
 def _stepping(op: Op, place: int, dilations: str) -> tuple[int, int, bool]:
-    """The stride and the dilation along one axis, and whether the padding is SAME."""
+    """Returns the stride and the dilation along one axis, and whether the padding is SAME."""
     attributes = op.node.attr
-    rates = attributes[dilations].list.i if dilations in attributes else ()
-    return (
-        attributes["strides"].list.i[place],
-        rates[place] if rates else 1,
-        attributes["padding"].s == b"SAME",
-    )
+    stride = attributes["strides"].list.i[place]
+    dilation = 1
+    if dilations in attributes and attributes[dilations].list.i:
+        dilation = attributes[dilations].list.i[place]
+    return stride, dilation, attributes["padding"].s == b"SAME"
 
 
 def _folded_dilation(axis: Axis) -> int:
+    """Returns how many of an axis's cells `space_to_batch` has dealt out for each that is left."""
     return math.prod(factor.dilation for factor in axis)
