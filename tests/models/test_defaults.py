@@ -24,7 +24,8 @@ IMAGE, SERIES = noise(*zoo.IMAGE), noise(40, 3)
 
 def on_features(finish, shape=zoo.IMAGE):
     kind = layers.Conv2D if len(shape) == 3 else layers.Conv1D
-    features = zoo.conv("features", kind=kind, padding="same")(inputs := keras.Input(shape))
+    inputs = keras.Input(shape)
+    features = zoo.conv("features", kind=kind, padding="same")(inputs)
     return keras.Model(inputs, finish(features))
 
 
@@ -80,7 +81,7 @@ def decoder(*last):
 
 
 def segmenter():
-    """A pixel is of class 1 where the first colour is above 1, of class 2 where the second is, and else of class 0."""
+    """A pixel's class is 1 where the first colour is above 1, 2 where the second is, or else 0."""
     copy = layers.Conv2D(
         3, 1, kernel_initializer=keras.initializers.Constant(np.eye(3)[None, None]), name="features"
     )

@@ -89,7 +89,7 @@ def keras_2_centre_crop():
 
 
 def unpadded():
-    """Its 4 x 5 cells are centred on 10.5 + 8 i: each block moves the first by 1.5 of its own steps."""
+    """Its 4 x 5 cells are centred on 10.5 + 8 i: each block moves the first by 1.5 of its steps."""
     blocks = [step for _ in range(3) for step in (copying(3), layers.MaxPooling2D())]
     return zoo.stack(
         (46, 58, 1), *blocks, copying(name="features"), layers.GlobalAveragePooling2D()
@@ -112,7 +112,8 @@ def warped():
 
 def u_net():
     """Without padding, and with a skip that is cropped to fit. The skip is one step out of line."""
-    skip = copying(3, rank=1)(series := keras.Input((40, 1)))
+    series = keras.Input((40, 1))
+    skip = copying(3, rank=1)(series)
     deep = zoo.through(skip, layers.MaxPooling1D(), copying(3, rank=1), layers.UpSampling1D())
     joined = layers.Concatenate()([deep, layers.Cropping1D((3, 1))(skip)])
     features = layers.Conv1D(
@@ -240,7 +241,8 @@ def test_the_last_state_of_a_convolutional_cell_covers_every_frame(client):
 
 
 def test_a_map_that_cannot_be_placed_is_not_stretched(client):
-    Image.new("L", (48, 32), 9).save(photo := io.BytesIO(), "PNG")
+    photo = io.BytesIO()
+    Image.new("L", (48, 32), 9).save(photo, "PNG")
     for sample in (np.ones((32, 48)), photo.getvalue()):
         result = client.explain("warped", sample, align="stretch")
         assert (result.options.resize, result.options.align, result.maps[0].axes) == (
@@ -252,10 +254,14 @@ def test_a_map_that_cannot_be_placed_is_not_stretched(client):
 
 
 def test_regions_follow_the_field_through_a_crop_of_a_photo(client):
-    """The photo is three times the model's size, with 30 more columns on either side. Cell (3, 4) sees the patch."""
+    """Cell (3, 4) sees the patch.
+
+    The photo is three times the model's size, with 30 more columns on either side.
+    """
     pixels = np.zeros((138, 234), np.uint8)
     pixels[99:111, 153:165] = 255
-    Image.fromarray(pixels).save(photo := io.BytesIO(), "PNG")
+    photo = io.BytesIO()
+    Image.fromarray(pixels).save(photo, "PNG")
     for sample in (pixels, photo.getvalue()):
         (region,) = client.explain("photo", sample, regions=0.99).regions
         assert np.abs(np.subtract(region.start, (104.5, 158.5))).max() <= 2
@@ -263,7 +269,10 @@ def test_regions_follow_the_field_through_a_crop_of_a_photo(client):
 
 @pytest.mark.parametrize("resize", [True, False])
 def test_a_picture_follows_the_field(client, resize):
-    """The cell at (18.5, 10.5) would be stretched to (16.75, 5.3). A picture of a flat sample shows only the heat."""
+    """The cell at (18.5, 10.5) would be stretched to (16.75, 5.3).
+
+    A picture of a flat sample shows only the heat.
+    """
     result = client.explain("unpadded", spike((46, 58, 1), 18, 10), resize=resize)
     picture = np.asarray(Image.open(io.BytesIO(draw(result, np.zeros((46, 58, 1))))).convert("L"))[
         48:

@@ -1,4 +1,4 @@
-"""Seeded random networks, through a server: heat is where the gradient says that it belongs, or is not placed."""
+"""On seeded random networks, heat is where the gradient says it belongs, or is not placed."""
 
 import numpy as np
 import pytest
@@ -28,7 +28,7 @@ def centre_of(heatmap):
 
 
 def test_each_cell_is_drawn_within_half_a_cell_of_the_centre_of_its_support(served):
-    """After upsampling, a cell is as wide as the coarsest one on the way, since its copies see the same input."""
+    """After upsampling, a cell is as wide as the coarsest on the way: its copies see the same."""
     client, seeds = served
     checked, alignments = 0, set()
     for seed in seeds["stack"]:

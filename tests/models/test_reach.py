@@ -27,7 +27,8 @@ def scores():
 
 
 def causal(length):
-    hidden = layers.Conv1D(6, 1)(series := keras.Input((length, 3)))
+    series = keras.Input((length, 3))
+    hidden = layers.Conv1D(6, 1)(series)
     for rate in (1, 2):
         branch = layers.Conv1D(6, 3, padding="causal", dilation_rate=rate, activation="tanh")(
             hidden

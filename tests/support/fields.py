@@ -1,4 +1,4 @@
-"""Where a map belongs, worked out from Keras's own layer settings. It shares no code with the server."""
+"""Where a map belongs, by Keras's own layer settings. It shares no code with the server."""
 
 import numpy as np
 from keras import layers
@@ -25,7 +25,10 @@ def over_input(values, model, layer, size):
 
 
 def at_centres(values, size, cells):
-    """`cells` has each axis's first centre and spacing. The outermost hold for half a cell, and fade over one more."""
+    """Lays a map over an input of `size`. `cells` has each axis's first centre and spacing.
+
+    The outermost cells hold for half a cell, and fade over one more.
+    """
     for axis, (length, (first, spacing)) in enumerate(zip(size, cells, strict=True)):
         last = values.shape[axis] - 1
         knots = first + spacing * np.r_[-1.5, -0.5, np.arange(last + 1), last + 0.5, last + 1.5]
@@ -38,18 +41,17 @@ def at_centres(values, size, cells):
 
 
 def _cells(tensor, axis, length, known):
-    """The count, first centre, spacing and field of a tensor's cells along one axis. None after global pooling."""
+    """Returns the count, first centre, spacing and field of a tensor's cells along one axis.
+
+    There are none after global pooling.
+    """
     if id(tensor) not in known:
         operation, number, _ = tensor._keras_history
-        operands = (
-            operation._inbound_nodes[number].input_tensors
-            if not isinstance(operation, layers.InputLayer)
-            else []
-        )
-        branches = [
-            cells for operand in operands if (cells := _cells(operand, axis, length, known))
-        ]
-        known[id(tensor)] = _after(operation, branches, axis) if operands else (length, 0, 1, 1)
+        if isinstance(operation, layers.InputLayer):
+            return length, 0, 1, 1
+        operands = operation._inbound_nodes[number].input_tensors
+        branches = [_cells(operand, axis, length, known) for operand in operands]
+        known[id(tensor)] = _after(operation, [cells for cells in branches if cells], axis)
     return known[id(tensor)]
 
 

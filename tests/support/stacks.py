@@ -1,4 +1,4 @@
-"""Seeded random networks, served as `tests.support.stacks:NAME`, for the property tests of placement."""
+"""Seeded random networks for the tests of placement, served as `tests.support.stacks:NAME`."""
 
 import functools
 import math
@@ -25,6 +25,8 @@ def __getattr__(name):
 
 @dataclass
 class Stack:
+    """A random stack of layers that slide a window or change a resolution."""
+
     library: object
     shape: tuple
     is_open: bool
@@ -45,7 +47,7 @@ class Stack:
         return self.library.Model(inputs, hidden)
 
     def served(self):
-        """A regression at each position, so that a mask of one position lights one cell of `features`."""
+        """A regression at each position, so that a mask of one lights one cell of `features`."""
         trunk = self.features(is_open=self.is_open)
         convolution = getattr(self.library.layers, f"Conv{len(self.shape)}D")
         features = convolution(
@@ -117,7 +119,7 @@ def _layer(chance, rank, can_resize):
 
 @functools.cache
 def stack(seed):
-    """Its rank, its Keras and whether its sizes are open all follow from the seed, so that 12 seeds cover them."""
+    """Returns a seed's stack. Twelve seeds cover each rank, each Keras, and open or fixed sizes."""
     chance, rank = random.Random(seed), 1 + seed % 3
     library, is_open = keras if seed // 3 % 2 else tf_keras, bool(seed // 6 % 2)
     can_resize = not (is_open and library is keras)  # Keras 3 cannot trace that.
@@ -219,6 +221,8 @@ MOVES = FOLLOWED | OTHERS
 
 @dataclass
 class Mover:
+    """A network that moves its pixels by the named ops, and then copies them."""
+
     names: list
 
     def served(self):
