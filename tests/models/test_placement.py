@@ -30,6 +30,10 @@ def copying(size=1, padding="valid", rank=2, name=None):
     )
 
 
+def for_each(function):
+    return layers.Lambda(lambda images: tf.map_fn(function, images), output_shape=FIXED)
+
+
 # Each leaves the pixel at (9, 14) of a (16, 24) image in one cell of its own.
 SHARP = {
     "crop": (FIXED, lambda: [layers.Cropping2D(((6, 1), (0, 8)))]),
@@ -60,6 +64,8 @@ SHARP = {
     "crop_of_any_size": (OPEN, lambda: [layers.Cropping2D(((4, 0), (0, 3)))]),
     "crop_to_a_square": (OPEN, lambda: [layers.Resizing(16, 16, crop_to_aspect_ratio=True)]),
     "flip_of_any_size": (OPEN, lambda: [copying(5), layers.Lambda(lambda x: x[:, :1:-1])]),
+    "standardised_in_a_loop": (FIXED, lambda: [for_each(tf.image.per_image_standardization)]),
+    "scaled_in_a_loop": (FIXED, lambda: [for_each(lambda image: image / tf.reduce_max(image))]),
     "roll_and_filter": (
         FIXED,
         lambda: [layers.Lambda(lambda x: tf.roll(x, (-4, 15), (1, 2))), copying(3)],
@@ -83,7 +89,7 @@ def keras_2_centre_crop():
 
 
 def unpadded():
-    """Its 4 x 5 cells are centred on 10.5 + 8 i: each block moves the first by 1.5 of its own steps."""
+    """Its 4 x 5 cells are centred on 10.5 + 8 i: each block moves the first by 1.5 of its steps."""
     blocks = [step for _ in range(3) for step in (copying(3), layers.MaxPooling2D())]
     return zoo.stack(
         (46, 58, 1), *blocks, copying(name="features"), layers.GlobalAveragePooling2D()
@@ -106,7 +112,8 @@ def warped():
 
 def u_net():
     """Without padding, and with a skip that is cropped to fit. The skip is one step out of line."""
-    skip = copying(3, rank=1)(series := keras.Input((40, 1)))
+    series = keras.Input((40, 1))
+    skip = copying(3, rank=1)(series)
     deep = zoo.through(skip, layers.MaxPooling1D(), copying(3, rank=1), layers.UpSampling1D())
     joined = layers.Concatenate()([deep, layers.Cropping1D((3, 1))(skip)])
     features = layers.Conv1D(
@@ -122,7 +129,12 @@ def convolutional_lstm():
     )
 
 
-OTHERS = [keras_2_centre_crop, unpadded, padded, warped, u_net, convolutional_lstm]
+def last_state():
+    steps = [layers.ConvLSTM2D(3, 3, padding="same", name="features"), *zoo.classify()]
+    return enliven(zoo.stack((3, 8, 12, 1), *steps), None)
+
+
+OTHERS = [keras_2_centre_crop, unpadded, padded, warped, u_net, convolutional_lstm, last_state]
 
 
 def __getattr__(name):
@@ -137,7 +149,7 @@ def client(tmp_path_factory):
     quick = {"engine": "graph", "deterministic": True}
     names = [*SHARP, *(build.__name__ for build in OTHERS)]
     models = {name: {"source": f"tests.models.test_placement:{name}", **quick} for name in names}
-    for build in (padded, convolutional_lstm):
+    for build in (padded, convolutional_lstm, last_state):
         seeded(build).save(folder / f"{build.__name__}.keras")
         models[build.__name__]["source"] = f"{build.__name__}.keras"
     models["warped"]["preprocessing"] = {"size": [16, 24]}
@@ -222,8 +234,15 @@ def test_a_recurrent_step_stays_at_its_frame_and_its_convolution_is_followed(cli
     assert_close(client.explain("convolutional_lstm", sample).heatmap, expected)
 
 
+def test_the_last_state_of_a_convolutional_cell_covers_every_frame(client):
+    sample = noise(3, 8, 12, 1)
+    cells = gradcam(seeded(last_state), sample, "features", final="final").map
+    assert_close(client.explain("last_state", sample).heatmap, np.stack([cells] * 3))
+
+
 def test_a_map_that_cannot_be_placed_is_not_stretched(client):
-    Image.new("L", (48, 32), 9).save(photo := io.BytesIO(), "PNG")
+    photo = io.BytesIO()
+    Image.new("L", (48, 32), 9).save(photo, "PNG")
     for sample in (np.ones((32, 48)), photo.getvalue()):
         result = client.explain("warped", sample, align="stretch")
         assert (result.options.resize, result.options.align, result.maps[0].axes) == (
@@ -235,10 +254,14 @@ def test_a_map_that_cannot_be_placed_is_not_stretched(client):
 
 
 def test_regions_follow_the_field_through_a_crop_of_a_photo(client):
-    """The photo is three times the model's size, with 30 more columns on either side. Cell (3, 4) sees the patch."""
+    """Cell (3, 4) sees the patch.
+
+    The photo is three times the model's size, with 30 more columns on either side.
+    """
     pixels = np.zeros((138, 234), np.uint8)
     pixels[99:111, 153:165] = 255
-    Image.fromarray(pixels).save(photo := io.BytesIO(), "PNG")
+    photo = io.BytesIO()
+    Image.fromarray(pixels).save(photo, "PNG")
     for sample in (pixels, photo.getvalue()):
         (region,) = client.explain("photo", sample, regions=0.99).regions
         assert np.abs(np.subtract(region.start, (104.5, 158.5))).max() <= 2
@@ -246,7 +269,10 @@ def test_regions_follow_the_field_through_a_crop_of_a_photo(client):
 
 @pytest.mark.parametrize("resize", [True, False])
 def test_a_picture_follows_the_field(client, resize):
-    """The cell at (18.5, 10.5) would be stretched to (16.75, 5.3). A picture of a flat sample shows only the heat."""
+    """The cell at (18.5, 10.5) would be stretched to (16.75, 5.3).
+
+    A picture of a flat sample shows only the heat.
+    """
     result = client.explain("unpadded", spike((46, 58, 1), 18, 10), resize=resize)
     picture = np.asarray(Image.open(io.BytesIO(draw(result, np.zeros((46, 58, 1))))).convert("L"))[
         48:
