@@ -49,7 +49,7 @@ def image_with_no_margin():
     """A margin would be cold or level all over, and so leave its order to chance."""
     steps = [
         zoo.conv(padding="same"),
-        zoo.conv("features", padding="same"),
+        zoo.conv("features", padding="same", activation="softplus"),
         layers.MaxPooling2D(),
         *zoo.classify(layers.Flatten),
     ]

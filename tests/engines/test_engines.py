@@ -47,6 +47,7 @@ def stop_converter():
 @pytest.fixture
 def conversions(monkeypatch, tmp_path):
     monkeypatch.setenv("GRADSERVE_CACHE", str(tmp_path))
+    cache.remove_spare()
     calls = []
     convert = conversion.convert
     monkeypatch.setattr(

@@ -224,7 +224,7 @@ def test_an_unknown_custom_layer_is_named(tmp_path):
         ({"preprocessing": {"size": [28, 20]}}, "but the model takes (20, 28)"),
         (
             {"engine": "fast"},
-            "Setting engine: Input should be 'litert', 'xla' or 'graph', but got 'fast'",
+            "Setting engine: there is no engine 'fast'. Choose from 'litert', 'graph', 'xla'",
         ),
         ({"threshold": 2}, "Setting threshold: Input should be less than 1"),
         ({"threshold": 0.3}, "neither a sigmoid nor binary"),

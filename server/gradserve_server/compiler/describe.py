@@ -134,7 +134,7 @@ def _read_labels(labels: tuple[str, ...] | str | Path | None, folder: Path) -> t
 
 
 def _describe_output(graph: Graph, output: Output, labels: tuple[str, ...]) -> OutputDescription:
-    logits = list(output.ending.logits.values())
+    logits = list(output.ending.logits.values()) if output.ending.can_skip else []
     before_logits = set(logits)
     for name in graph.ancestors(logits):
         before_logits.update(graph.nodes[name].input)

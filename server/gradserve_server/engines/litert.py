@@ -40,6 +40,8 @@ class Half(NamedTuple):
 class Recipe(NamedTuple):
     """The halves of a route. Without a head, TensorFlow's follows the trunk."""
 
+    inputs: list[tuple[tuple[int, ...], str]]
+    """The shape and the type of each."""
     trunk: Half
     head: Half | None
     result_count: int
@@ -85,12 +87,18 @@ class LiteRtExecutable:
 
         self._trunk = loaded(recipe.trunk)
         self._head = loaded(recipe.head) if recipe.head else None
+        self._inputs = recipe.inputs
         self._result_count = recipe.result_count
         self._plain = plain
         self.in_worker = recipe.head is None
 
     def warm(self) -> None:
-        pass
+        """Runs once, which reads the weights in. A model that zeros do not suit stays cold."""
+        inputs = [np.zeros(shape, dtype) for shape, dtype in self._inputs]
+        with contextlib.suppress(RuntimeError):
+            cut = self.trunk(inputs)
+            if self._head:
+                self.head(cut, sample_questions(len(inputs[0])), False)
 
     def answer(self, inputs: list[Array], questions: Array) -> HeadResults:
         return self.head(self._trunk.run(inputs), questions, False)
@@ -113,6 +121,7 @@ class LiteRt(Engine):
 
     def compile(self, plain: Any, probe: list[Array]) -> Recipe:
         program = plain.program
+        inputs = [(array.shape, array.dtype.name) for array in probe]
         trunk = _half(program.export_trunk(probe), probe, (program.structure, "trunk"))
         cut = Networks(trunk.entry, cores.available()).run(probe)
         arguments = [*cut, sample_questions(len(probe[0]))]
@@ -125,8 +134,9 @@ class LiteRt(Engine):
 
             if heads_agree(head, plain.head, cut, len(probe[0])):
                 count = len(networks.run(arguments)) - VIEW_COUNT
-                return Recipe(trunk, _half(entry, arguments, (program.structure, "head")), count)
-        return Recipe(trunk, None, 0)
+                head_half = _half(entry, arguments, (program.structure, "head"))
+                return Recipe(inputs, trunk, head_half, count)
+        return Recipe(inputs, trunk, None, 0)
 
     def load(self, recipe: Any, plain: Resident, threads: int | None, copies: int) -> Executable:
         return LiteRtExecutable(recipe, plain, threads, copies)

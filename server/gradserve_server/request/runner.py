@@ -145,7 +145,7 @@ class _Head:
             results = self._plain.call("head", *arguments)
         else:
             results = self._executable.head(self._cut, questions, wants_views)
-        if results.views is None:
+        if results.views is None or not results.maps.size:  # An empty map is refused later.
             return results
 
         reached, activations, evidence = results.views
