@@ -14,7 +14,8 @@ def pytest_collection():
     """Runs before any test file is imported, and not in the process that only hands out tests."""
     gc.disable()  # Until the libraries are imported.
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    # oneDNN can crash under an eager tape, so it is off in this process. TensorFlow reads the setting once.
+    # oneDNN can crash under an eager tape, so it is off in this process. TensorFlow reads the
+    # setting once.
     # Servers that tests start get whatever the suite was started with.
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TF_ENABLE_ONEDNN_OPTS", "0")
@@ -25,7 +26,9 @@ def pytest_collection():
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    """Each file stays on one worker, and the files that use `server` share theirs, so that it is started once."""
+    """Each file stays on one worker, and the files that use `server` share theirs, so that it is
+    started once.
+    """
     if config.getoption("loadgroup", False):
         sharing = {item.path for item in items if "server" in item.fixturenames}
         for item in items:
@@ -35,7 +38,9 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_collection_finish():
-    """Every load of a model collects garbage, and walking the libraries' objects would be a good part of its time."""
+    """Every load of a model collects garbage, and walking the libraries' objects would be a good
+    part of its time.
+    """
     gc.freeze()
     gc.enable()
 

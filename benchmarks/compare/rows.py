@@ -135,13 +135,13 @@ def _tail_lines(name, found):
 def _start_lines(name, found):
     ours, theirs = found["start"]["seconds"], found["start"]["import_and_load_seconds"]
     figures = (f"{ours:.1f} s", f"import and load, {theirs:.1f} s", f"{ours / theirs:.2f}×")
-    yield Line(f"{name}, start with a warm cache", *figures, "within 1.5×", ours <= 1.5 * theirs)
+    yield Line(f"{name}, start with a warm cache", *figures, "within 0.3×", ours <= 0.3 * theirs)
 
 
 def _memory_lines(name, found):
     ours, theirs = found["memory"][OURS], found["memory"]["plain server"]
     figures = (f"{ours:.0f} MB", f"plain server, {theirs:.0f} MB", f"{ours / theirs:.2f}×")
-    yield Line(f"{name}, resident memory", *figures, "no more", ours <= theirs)
+    yield Line(f"{name}, resident memory", *figures, "within 0.35×", ours <= 0.35 * theirs)
 
 
 def _peak_lines(name, found):

@@ -16,8 +16,8 @@ from benchmarks.compare.race import WrongAnswer, check
 from benchmarks.compare.rows import CALLERS, OURS
 from benchmarks.workers import Worker
 from gradserve import wire
-from gradserve_server.cli.bench import make_request
 from gradserve_server.tools import load_generator
+from gradserve_server.tools.bench.samples import make_request
 from gradserve_server.tools.child_server import ChildServer
 
 LOAD_MODEL = (
@@ -27,7 +27,10 @@ LOAD_MODEL = (
 
 @contextmanager
 def started(case, cache):
-    """Yields a server with default settings. It gains `start`: the seconds until it was ready, and its peak memory."""
+    """Yields a server with default settings.
+
+    It gains `start`: the seconds until it was ready, and its peak memory.
+    """
     began, peak, ready = time.perf_counter(), 0, threading.Event()
     server = ChildServer(f"m={case['path']}", environment={"GRADSERVE_CACHE": cache})
 
@@ -50,13 +53,16 @@ def started(case, cache):
 
 
 def megabytes(process):
-    """Resident memory, with that of its children."""
+    """The resident memory of a process and its descendants. A shared page counts for each."""
     parent = psutil.Process(process.pid)
-    return sum(one.memory_info().rss for one in [parent, *parent.children(recursive=True)]) / 1e6
+    return sum(member.memory_info().rss for member in [parent, *parent.children(True)]) / 1e6
 
 
 def loaded(case, address, seconds, **plan):
-    """Loads a server as `gradserve bench` does. Nothing may fail, and each caller's last map is checked."""
+    """Loads a server as `gradserve bench` does.
+
+    Nothing may fail, and each caller's last map is checked.
+    """
     with grpc.insecure_channel(address, load_generator.CHANNEL_OPTIONS) as channel:
         grpc.channel_ready_future(channel).result(10)
         request = make_request("m", {"": case["sample"]})
@@ -65,7 +71,8 @@ def loaded(case, address, seconds, **plan):
         )
     if outcome.errors or not outcome.last_replies:
         raise WrongAnswer(
-            f"{len(outcome.latencies)} calls were answered, and these failed: {dict(outcome.errors)}."
+            f"{len(outcome.latencies)} calls were answered, and these failed: "
+            f"{dict(outcome.errors)}."
         )
     for reply in outcome.last_replies:
         check(wire.read_tensor(reply.explanations[0].maps[0].heatmap), case)
@@ -135,7 +142,10 @@ def start(case, server, seconds):
 
 
 def memory(case, server, seconds):
-    """After the same load. Ours has started cold and served the other rows too; the plain one has no XLA to hold."""
+    """After the same load.
+
+    Ours has started cold and served the other rows too; the plain one has no XLA to hold.
+    """
     with Worker() as worker:
         plain = worker.call("compare.by_hand:serve", case, False, 4)
         for address in (server.address, plain):

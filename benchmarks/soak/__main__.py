@@ -9,13 +9,14 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.soak import fuzz, growth, mixed, overload, reloads, replicas
+from benchmarks.soak import fuzz, growth, kills, mixed, overload, reloads, replicas
 
 TRIALS = {
     "overload": overload.run,
     "load-beside": reloads.load_beside,
     "growth": growth.run,
     "replicas": replicas.run,
+    "kills": kills.run,
     "reloads": reloads.run,
     "reloads-xla": lambda folder: reloads.run(folder, 'engine = "xla"'),
     "fuzz": fuzz.run,

@@ -1,22 +1,41 @@
-"""What the trials share. Each trial yields pairs of a measured figure and whether it meets its mark."""
+"""What the trials share.
 
+Each trial yields pairs of a measured figure and whether it meets its mark.
+"""
+
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import keras
 import numpy as np
 import psutil
 
 from tests.support.networks import enliven, noise
+from tests.support.processes import descendants
 
 EXPLAIN = "/gradserve.v1.ExplainService/Explain"
 
 
 def megabytes(server):
-    """Resident memory less the libraries' pages, which the kernel drops and reads back as it likes."""
-    memory = psutil.Process(server.process.pid).memory_info()
-    return (memory.rss - memory.shared) / 1e6
+    """The memory of all of a server's processes, less pages of files, which come and go."""
+    total = 0
+    for process in family(server):
+        with suppress(OSError):  # A compiler has just ended.
+            total += kilobytes(process, "smaps_rollup", "Pss_Anon")
+    return total / 1000
+
+
+def family(server):
+    """The server's process, and all of its descendants."""
+    return [psutil.Process(server.process.pid), *descendants(server)]
+
+
+def kilobytes(process, file, key):
+    text = Path(f"/proc/{process.pid}/{file}").read_text()
+    return int(re.search(rf"{key}:\s+(\d+)", text)[1])
 
 
 def saved(model, path):
@@ -38,7 +57,10 @@ def agrees(heatmap, expected):
 
 @contextmanager
 def repeating(*steps):
-    """Calls each step again and again on a thread of its own. Yields the list of everything that they return."""
+    """Calls each step again and again on a thread of its own.
+
+    Yields the list of everything that they return.
+    """
     finished, outcomes = threading.Event(), []
 
     def repeat(step):

@@ -88,7 +88,12 @@ def generate(seed, infos, images):
             entry.tensor.shape[:] = [
                 rarely(size, [-1, 2**62, 0], 0.003) for size in entry.tensor.shape
             ]
-    options = message.options
+    fill_options(message.options, info, dice, rarely, array)
+    content = message.SerializeToString()
+    return damaged(content, dice) if dice.random() < 0.15 else content
+
+
+def fill_options(options, info, dice, rarely, array):
     options.layer = rarely(rarely("", [layer.name for layer in info.layers], 0.4), ODD_TEXT)
     options.method, options.format = rarely("", METHODS, 0.3), rarely("", FORMATS, 0.1)
     options.regions = rarely(0, [0.5, 1, 1e-30, -1, 2, np.nan], 0.1)
@@ -114,8 +119,6 @@ def generate(seed, infos, images):
         setattr(options, name, dice.random() < 0.4)
     if dice.random() < (0.4 if info.name == "segmentation" else 0.02):
         wire.write_tensor(array(rarely((16, 20), [(), (20, 16), (16, 20, 1)], 0.2)), options.mask)
-    content = message.SerializeToString()
-    return damaged(content, dice) if dice.random() < 0.15 else content
 
 
 def run(folder):
@@ -157,6 +160,7 @@ def run(folder):
             print(server.log[-6000:])
         yield f"{dict(codes)}", alive and set(codes) <= ACCEPTABLE
         yield (
-            f"memory {before:.0f} MB before and {megabytes(server):.0f} MB after, capped at 1 GiB more",
+            f"memory {before:.0f} MB before and {megabytes(server):.0f} MB after, capped at 1 "
+            "GiB more",
             alive,
         )

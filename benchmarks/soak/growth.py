@@ -1,13 +1,15 @@
-"""Inputs ten times the usual size. Linear growth is 10 times; the mark allows a fifth more for caches and noise."""
+"""Inputs ten times the usual size.
 
-import re
+Linear growth is 10 times; the mark allows a fifth more for caches and noise.
+"""
+
 import time
 from pathlib import Path
 
 import cv2
 import numpy as np
 
-from benchmarks.soak.common import saved
+from benchmarks.soak.common import family, kilobytes, saved
 from tests.support import zoo
 from tests.support.networks import image_model, noise, series_model
 from tests.support.serving import serving
@@ -46,12 +48,7 @@ KINDS = {
 
 
 def status_megabytes(server, key):
-    return (
-        int(
-            re.search(rf"{key}:\s+(\d+)", Path(f"/proc/{server.process.pid}/status").read_text())[1]
-        )
-        / 1000
-    )
+    return sum(kilobytes(process, "status", key) for process in family(server)) / 1000
 
 
 def run(folder):
@@ -62,7 +59,8 @@ def run(folder):
             idle, costs = status_megabytes(server, "VmRSS"), []
             for scale in (1, 10):
                 batch, times = batch_at(scale), []
-                Path(f"/proc/{server.process.pid}/clear_refs").write_text("5")  # Resets the peak.
+                for process in family(server):
+                    Path(f"/proc/{process.pid}/clear_refs").write_text("5")  # Resets the peak.
                 for _ in range(5):
                     start = time.perf_counter()
                     server.client.explain_batch("m", batch)

@@ -1,4 +1,6 @@
-"""Half an hour of unary, batch and stream traffic, one request in five bad, with every answer checked."""
+"""Half an hour of unary, batch and stream traffic, one request in five bad, with every answer
+checked.
+"""
 
 import io
 import random

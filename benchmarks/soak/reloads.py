@@ -97,13 +97,15 @@ def run(folder, settings=""):
     versions = {one for one in outcomes if isinstance(one, int)}
     failed, wrong = outcomes.count("failed") + refused, outcomes.count("wrong")
     yield (
-        f"{len(outcomes)} requests over {len(versions)} versions and {broken} failed loads; {failed} failed",
+        f"{len(outcomes)} requests over {len(versions)} versions and {broken} failed loads; "
+        f"{failed} failed",
         not failed,
     )
     yield f"{wrong} wrong for the version named", not wrong
     slope = np.polyfit(range(len(late := memory[len(memory) // 3 :])), late, 1)[0]
     yield (
-        f"memory {[round(one) for one in memory]} MB: {slope:.1f} MB a reload of a 20 MB model on {engine}",
+        f"memory {[round(one) for one in memory]} MB: {slope:.1f} MB a reload of a 20 MB model "
+        f"on {engine}",
         slope < 2,
     )
 
@@ -130,6 +132,7 @@ def load_beside(folder):
         engine = server.client.get_model("resnet").engine
     middle, high, worst = np.percentile(times, [50, 99, 100])
     yield (
-        f"p50 {middle:.1f}, p99 {high:.0f}, worst {worst:.0f} ms over a {seconds:.0f} s load ({engine})",
+        f"p50 {middle:.1f}, p99 {high:.0f}, worst {worst:.0f} ms over a {seconds:.0f} s load "
+        f"({engine})",
         worst < 250,
     )

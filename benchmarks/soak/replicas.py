@@ -1,4 +1,7 @@
-"""Two replicas behind the published service config. One is stopped politely, started again, and then killed."""
+"""Two replicas behind the published service config.
+
+One is stopped politely, started again, and then killed.
+"""
 
 import signal
 import time

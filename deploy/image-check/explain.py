@@ -1,4 +1,6 @@
-"""Runs inside the image: its GunPoint maps must be those that the model's author published, and its fonts must work."""
+"""Runs inside the image: its GunPoint maps must be those that the model's author published, and its
+fonts must work.
+"""
 
 import dataclasses
 import sys
@@ -29,10 +31,12 @@ with gradserve.Client(token=Path("/run/secrets/gradserve/tokens").read_text().st
 maps = np.stack([result.heatmap for result in results]) * series.shape[1]
 np.testing.assert_allclose(maps, published, rtol=0, atol=1e-5 * published.max())
 print(
-    f"{len(maps)} maps from {engine} are within {np.abs(maps - published).max():.1e} of the published ones"
+    f"{len(maps)} maps from {engine} are within {np.abs(maps - published).max():.1e} of the "
+    "published ones"
 )
 
-# A letter of each script that the manual promises. One that cannot be drawn looks like the last, which no font has.
+# A letter of each script that the manual promises. One that cannot be drawn looks like the last,
+# which no font has.
 letters = ["ế", "λ", "ж", "ק", "ق", "क", "猫", "ね", "고", "\N{EGYPTIAN HIEROGLYPH A001}"]
 pictures = {draw(dataclasses.replace(results[0].maps[0], label=letter)) for letter in letters}
 assert len(pictures) == len(letters), "The image lacks a font."

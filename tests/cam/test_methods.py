@@ -180,5 +180,6 @@ def test_an_ablation_lets_other_calls_pass_and_stops_at_its_deadline(tmp_path):
             wait_until(lambda: metric(server, "gradserve_in_flight_requests") == 0)
             return metric(server, "gradserve_batch_size_count")
 
-        # Ablations run one at a time. The third run shows that the cancelled one ended, the fourth that the third did.
+        # Ablations run one at a time. The third run shows that the cancelled one ended, the fourth
+        # that the third did.
         wait_until(lambda: expire_and_count_runs() >= 4, 60)

@@ -100,7 +100,10 @@ def test_the_servers_picture_of_another_class_is_the_clients_own(client):
 
 
 def planted(shape, count, seed):
-    """Noise, with stripes in class 1 and a block in class 0. Returns the samples, classes and the patterns' corners."""
+    """Noise, with stripes in class 1 and a block in class 0.
+
+    Returns the samples, classes and the patterns' corners.
+    """
     random = np.random.default_rng(seed)
     samples, classes = (
         random.normal(0, 0.5, (count, *shape)).astype(np.float32),
@@ -172,7 +175,9 @@ def test_many_regions_leave_a_bare_stubs_reply_under_4_mb(trained):
 
 
 def test_a_photos_regions_and_picture_are_in_its_upright_frame(trained):
-    """The photo is 30 times the model's size, with margins that the crop removes, and is stored on its side."""
+    """The photo is 30 times the model's size, with margins that the crop removes, and is stored on
+    its side.
+    """
     samples, _, corners = planted(SHAPES["image"], 1, 2)
     pixels = np.kron(np.clip((samples[0, ..., 0] + 4) * 32, 0, 255), np.ones((30, 30))).astype(
         np.uint8

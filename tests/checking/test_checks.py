@@ -128,7 +128,9 @@ def test_deletion_insertion_and_drop_match_eager_keras(case):
 
 
 def residual_network():
-    """`shared` is used on both sides of `features`, and the head has a frozen kernel and a normalisation."""
+    """`shared` is used on both sides of `features`, and the head has a frozen kernel and a
+    normalisation.
+    """
     shared, inputs = (
         layers.Conv1D(6, 3, padding="same", activation="relu", name="shared"),
         keras.Input((40, 6)),

@@ -84,7 +84,8 @@ def test_inspect_takes_the_settings_of_the_model_with_that_source(
 ):
     config = tmp_path / "models.toml"
     config.write_text(
-        f"[models.pets]\nsource = '{os.path.relpath(folder, tmp_path)}/image.keras'\nlayer = 'early'"
+        f"[models.pets]\nsource = '{os.path.relpath(folder, tmp_path)}/image.keras'\nlayer = "
+        "'early'"
     )
     monkeypatch.chdir(folder)
     for source in ("pets", "image.keras"):

@@ -1,4 +1,6 @@
-"""Where several values of a pooling window are largest, every engine gives the gradient to the first."""
+"""Where several values of a pooling window are largest, every engine gives the gradient to the
+first.
+"""
 
 import numpy as np
 import pytest
@@ -34,7 +36,9 @@ def replayed_gradient(function, features, seed, *, xla, open_sizes=False):
 
 
 def by_hand(features, window, stride, padding):
-    """Returns a gradient for the pooled values, and the gradient of `features` that follows from it."""
+    """Returns a gradient for the pooled values, and the gradient of `features` that follows from
+    it.
+    """
     seed = noise(*tf.nn.max_pool(features, window, stride, padding).shape)
     windows, strides = (
         [1, *np.broadcast_to(size, features.ndim - 2), 1] for size in (window, stride)
@@ -136,7 +140,10 @@ def client(pooling_models, tmp_path_factory):
 @pytest.mark.parametrize("engine", ENGINES)
 @pytest.mark.parametrize("name", ["volume", "image", "global"])
 def test_each_engine_of_a_server(client, pooling_models, name, engine):
-    """HiResCAM shows where each gradient went. Global pooling shares it equally among tied values."""
+    """HiResCAM shows where each gradient went.
+
+    Global pooling shares it equally among tied values.
+    """
     model = pooling_models[name]
     sample = tied(*model.input_shape[1:])
     signed, result = signed_map(client.explain, f"{name}-{engine}", sample, method="hirescam")

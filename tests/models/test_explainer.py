@@ -101,7 +101,9 @@ def test_unchanged_values_are_not_read(library, both_readers, monkeypatch):
 
 @both_libraries
 def test_the_smallest_change_is_noticed_after_sparse_updates_too(library, both_readers):
-    """A sparse update puts a variable in a mode where it is written in place, and copied when it is read."""
+    """A sparse update puts a variable in a mode where it is written in place, and copied when it is
+    read.
+    """
     model = small_model(library)
     bias = model.layers[-1].bias
     variable = bias.value if library is keras else bias
@@ -173,7 +175,10 @@ def test_a_load_that_fails_never_falls_back_on_old_weights(monkeypatch):
 def test_tf32_is_off_while_any_thread_uses_a_gpu_and_then_as_it_was(
     monkeypatch, request, callers_choice
 ):
-    """The CPU stands in for a GPU. The first thread to enter leaves while the second is still computing."""
+    """The CPU stands in for a GPU.
+
+    The first thread to enter leaves while the second is still computing.
+    """
     switch = tf.config.experimental.enable_tensor_float_32_execution
     was_on = tensor_float_32_is_on()
     request.addfinalizer(lambda: switch(was_on))

@@ -1,4 +1,6 @@
-"""Samples that an engine would answer wrongly without a word: ids out of range, and overflows that are hidden."""
+"""Samples that an engine would answer wrongly without a word: ids out of range, and overflows that
+are hidden.
+"""
 
 import keras
 import numpy as np
@@ -202,7 +204,9 @@ def test_a_recurrent_model_loads_though_1_is_no_legal_id():
 
 
 def together(model, samples):
-    """Runs the samples of several callers as one batch, which a socket cannot be made to do for certain."""
+    """Runs the samples of several callers as one batch, which a socket cannot be made to do for
+    certain.
+    """
     plan = Plan(model, Options())
     ready = [Request(plan, sample_entries(sample), 1).samples[0] for sample in samples]
     if len(ready) in model.info.batch_sizes:

@@ -1,4 +1,7 @@
-"""Encoded images and preprocessing. One model returns its input, to show the tensor that it was given."""
+"""Encoded images and preprocessing.
+
+One model returns its input, to show the tensor that it was given.
+"""
 
 import io
 import struct

@@ -88,7 +88,9 @@ def saved(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def client(saved):
-    """One pair's engines race, so that whatever its first model leaves in a cache is there for its second."""
+    """One pair's engines race, so that whatever its first model leaves in a cache is there for its
+    second.
+    """
     settings = {}
     for path in sorted(saved.iterdir()):
         engine = {} if path.suffix == ".keras" else {"engine": "graph"}

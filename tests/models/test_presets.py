@@ -30,7 +30,9 @@ PHOTO = np.random.default_rng(0).integers(0, 256, (90, 139, 3), np.uint8)
 
 
 def by_pillow(resized, crop, resample=Image.Resampling.BICUBIC):
-    """`resized` is the width and height of the whole photo, and `crop` is left, top, right and bottom within that."""
+    """`resized` is the width and height of the whole photo, and `crop` is left, top, right and
+    bottom within that.
+    """
     return np.asarray(Image.fromarray(PHOTO).resize(resized, resample).crop(crop), np.float32)
 
 
@@ -112,7 +114,10 @@ def test_transformers_ways_to_crop(config, expected):
 
 
 def test_a_thin_strip_is_not_resized_whole():
-    """Resized whole, it would have 36 by 72 million pixels. The crop lies between its two central ones."""
+    """Resized whole, it would have 36 by 72 million pixels.
+
+    The crop lies between its two central ones.
+    """
     strip = np.zeros((1, 2_000_000, 3), np.uint8)
     strip[:, 1_000_000 - 3 : 1_000_000 + 3] = 200
     pixels, box = Preprocessor(presets._from_timm(TIMM), 3).fit(strip, (32, 32))

@@ -60,7 +60,9 @@ def test_keras_2_files_match_eager(client, data, name, layer):
 
 
 def test_a_bare_saved_model_matches_its_network_written_out(client, data):
-    """The reference is rebuilt from the checkpoint, since a SavedModel cannot be run layer by layer."""
+    """The reference is rebuilt from the checkpoint, since a SavedModel cannot be run layer by
+    layer.
+    """
     loaded = tf.saved_model.load(str(data / SOURCES["keywords"]))
     weights = {one.name.removesuffix(":0"): one for one in loaded.variables}
     sample = 5 * noise(49, 10, 1)

@@ -11,7 +11,8 @@ from tests.support.eager import assert_close, by_method, gradcam, signed_map, st
 from tests.support.serving import serving
 
 NOT_FOR_XLA = ("any_height_and_width",)  # It has no shape to compile for.
-# Each model runs on the engine that wins its race on a quiet machine, which is LiteRT unless it is named here.
+# Each model runs on the engine that wins its race on a quiet machine, which is LiteRT unless it is
+# named here.
 USUAL_ENGINES = {
     "volume": "graph",
     "mixed_precision": "xla",

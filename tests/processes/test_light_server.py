@@ -11,6 +11,7 @@ import grpc
 import numpy as np
 import psutil
 import pytest
+import tomli_w
 from PIL import Image
 
 from gradserve.errors import REASON_KEY
@@ -31,12 +32,13 @@ SETTINGS = {"source": "image.keras", "batch_sizes": [1], "preprocessing": {"scal
 
 @pytest.fixture(scope="module")
 def own_folder(models, tmp_path_factory):
-    """Holds the model, which a first server has compiled into the cache."""
+    """Holds the model, which `gradserve inspect` has compiled into the cache."""
     folder = tmp_path_factory.mktemp("light")
     models["image"].save(folder / "image.keras")
-    with serving(folder, {"first": SETTINGS}) as server:
-        assert server.client.get_model("first").engine == "litert"
-        assert not descendants(server)
+    config = folder / "first.toml"
+    config.write_text(tomli_w.dumps({"models": {"first": SETTINGS}}))
+    command = ["-m", "gradserve_server", "inspect", "first", "--config", config, "--engines"]
+    subprocess.run([sys.executable, *command], check=True)
     return folder
 
 
@@ -138,6 +140,7 @@ def test_a_damaged_cache_is_compiled_again(own_folder, models):
             entry.write_bytes(damaged.read_bytes()[:-1] + b"?")
     with serving(own_folder, {"m": SETTINGS}) as server:
         assert "compiled before" not in server.log
+        assert not descendants(server)
         result = server.client.explain("m", IMAGE, preprocessed=True, **RAW)
         assert result.engine == "litert"
         assert_close(result.heatmap, expected(models, "gradcam"))

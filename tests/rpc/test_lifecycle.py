@@ -1,4 +1,6 @@
-"""Loading, overload, faults and shutdown, on a server whose model stops at a gate that the test holds."""
+"""Loading, overload, faults and shutdown, on a server whose model stops at a gate that the test
+holds.
+"""
 
 import json
 import os

@@ -1,4 +1,6 @@
-"""Small photos that decode to large tensors must not slip past the queue's limit, nor their replies be cut off."""
+"""Small photos that decode to large tensors must not slip past the queue's limit, nor their replies
+be cut off.
+"""
 
 import contextlib
 import io

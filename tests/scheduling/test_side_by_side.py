@@ -1,4 +1,7 @@
-"""Under load, copies of an engine run at once. Answers must keep their places, and the queue its accounts."""
+"""Under load, copies of an engine run at once.
+
+Answers must keep their places, and the queue its accounts.
+"""
 
 import asyncio
 import threading
@@ -91,7 +94,9 @@ def test_one_request_uses_the_copies_and_leaves_once_when_cancelled(network, mon
 
 
 def test_light_traffic_gets_all_of_the_cores_again_after_a_crowd(network, monkeypatch):
-    """As on eight cores, where the copies are so slow that even light traffic keeps one of them busy."""
+    """As on eight cores, where the copies are so slow that even light traffic keeps one of them
+    busy.
+    """
     model, modes, finish = (
         Explainer(network, engine="graph", deterministic=True)._model,
         [],

@@ -39,7 +39,10 @@ def batch_of_one(sample):
 
 
 def to_first_maximum(volumes, pooled, gradient, ksize, strides, padding, data_format):
-    """3-D max pooling's gradient, window by window. TensorFlow's own CPU kernel gives it to every tied value."""
+    """3-D max pooling's gradient, window by window.
+
+    TensorFlow's own CPU kernel gives it to every tied value.
+    """
     volumes, gradient = np.asarray(volumes), np.asarray(gradient)
     overhang = (np.array(gradient.shape) - 1) * strides + ksize - volumes.shape
     margin = np.maximum(overhang, 0) // 2 if padding == b"SAME" else 0
@@ -55,9 +58,10 @@ def to_first_maximum(volumes, pooled, gradient, ksize, strides, padding, data_fo
 def gradcam(
     model, sample, layer, *, final=None, target=None, score=None, view=None, pick=None, sign=1
 ):
-    """Returns the signed map, the rectified one, the normalised one, the target and the model's output.
+    """Returns the signed, rectified and normalised maps, the target and the model's output.
 
-    `final` is the layer whose activation is skipped. `score` turns its output into the number to explain.
+    `final` is the layer whose activation is skipped. `score` turns its output into the number to
+    explain.
     `view` turns the list of the layer's outputs, one for each call, into (positions..., channel).
     """
     layer = find(model, layer) if isinstance(layer, str) else layer
@@ -96,7 +100,10 @@ def gradcam(
     raw = np.maximum(signed, 0)
 
     def score_without(channel):
-        """Runs the whole network again. Numbering the layer's values shows where `view` takes a channel from."""
+        """Runs the whole network again.
+
+        Numbering the layer's values shows where `view` takes a channel from.
+        """
         starts = np.cumsum([0, *(np.size(one) for one in seen)])
         numbers = [
             start + np.arange(np.size(one)).reshape(one.shape)
@@ -161,14 +168,18 @@ def stretch(values, size):
 
 
 def assert_close(actual, expected, tolerance=1e-4):
-    """Relative to the largest expected value, which must not be zero: blank maps would agree for nothing."""
+    """Relative to the largest expected value, which must not be zero: blank maps would agree for
+    nothing.
+    """
     assert actual.shape == expected.shape
     assert np.abs(expected).max() > 0
     assert np.abs(actual - expected).max() <= tolerance * np.abs(expected).max()
 
 
 def signed_map(explain, *arguments, **options):
-    """The server's map less its counterfactual: the map before its ReLU, which is never blank by chance."""
+    """The server's map less its counterfactual: the map before its ReLU, which is never blank by
+    chance.
+    """
     ours, opposite = (
         explain(*arguments, resize=False, normalize=False, counterfactual=flip, **options)
         for flip in (False, True)

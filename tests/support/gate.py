@@ -14,7 +14,10 @@ LEVEL = 500
 
 
 def behind_a_gate(model):
-    """A batch whose mean is above LEVEL makes the file "held" and waits for "open". One below -LEVEL raises."""
+    """A batch whose mean is above LEVEL makes the file "held" and waits for "open".
+
+    One below -LEVEL raises.
+    """
     folder = Path(os.environ["GATE_FOLDER"])
 
     def gate(batch):

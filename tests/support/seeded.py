@@ -18,5 +18,7 @@ hypothesis.settings.load_profile("seeded")
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup():
-    """Keras seeds a new layer's weights from Python's generator, so they would depend on the tests before."""
+    """Keras seeds a new layer's weights from Python's generator, so they would depend on the tests
+    before.
+    """
     random.seed(0)

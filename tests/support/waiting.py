@@ -7,7 +7,10 @@ _reserved = []
 
 
 def free_address():
-    """Nothing listens there, though a server may. The port stays bound, so that the system gives it to nobody else."""
+    """Nothing listens there, though a server may.
+
+    The port stays bound, so that the system gives it to nobody else.
+    """
     _reserved.append(spare := socket.socket())
     spare.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     spare.bind(("127.0.0.1", 0))

@@ -1,4 +1,6 @@
-"""One small model for each structure that must work, with what an eager computation needs to check it."""
+"""One small model for each structure that must work, with what an eager computation needs to check
+it.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -30,7 +32,9 @@ class Case:
     reference: dict = field(default_factory=dict)
     sample: object = None
     twin: Callable | None = None
-    """Builds a model that takes the same weights, where eager TensorFlow cannot be the reference for this one."""
+    """Builds a model that takes the same weights, where eager TensorFlow cannot be the reference
+    for this one.
+    """
     saved: bool = True
     """False for a model that is served as module:function."""
 

@@ -1,4 +1,6 @@
-"""One member of every keras.applications family, and keras-hub's Swin: bare, and under a transfer-learning head."""
+"""One member of every keras.applications family, and keras-hub's Swin: bare, and under a
+transfer-learning head.
+"""
 
 import keras
 import keras_hub
@@ -51,7 +53,8 @@ def check(model, image, layer, final, folder, view=None):
     expected = gradcam(model, image, layer, final=final, view=view)
     error = np.abs(actual - expected.signed).max() / np.abs(expected.signed).max()
     print(
-        f"\n{folder.name}: {resized.layer} on {resized.engine}, {resized.options.align}, error {error:.1e}"
+        f"\n{folder.name}: {resized.layer} on {resized.engine}, {resized.options.align}, error "
+        f"{error:.1e}"
     )
     assert_close(actual, expected.signed)
     if view:  # Patches tile the image.

@@ -62,7 +62,8 @@ def test_resnet_50_matches_eager_on_each_engine(tmp_path):
             for engine in engines:
                 result = server.client.explain(engine, photo)
                 print(
-                    f"{engine}: {np.abs(result.heatmap - stretch(expected.map, (224, 224))).max():.1e}"
+                    f"{engine}: "
+                    f"{np.abs(result.heatmap - stretch(expected.map, (224, 224))).max():.1e}"
                 )
                 assert (result.engine, result.target) == (engine, expected.target)
                 assert_close(result.heatmap, stretch(expected.map, (224, 224)))

@@ -10,10 +10,14 @@ from gradserve_server.compiler import devices, tuning
 from gradserve_server.description import Route
 from gradserve_server.engines.registry import ENGINES
 from gradserve_server.errors import show
+from gradserve_server.serving import warm_start
 from gradserve_server.serving.in_process import InProcessModel
 
 
 def run(arguments: argparse.Namespace) -> None:
+    name, settings, folder = find_model(arguments)
+    own = settings.models[name]
+    entry = warm_start.entry_for(own, folder) if arguments.engines else None
     model = open_source(arguments)
     info = model.info
     _print_inputs(info)
@@ -23,6 +27,9 @@ def run(arguments: argparse.Namespace) -> None:
         print(f"\n{_starter_settings(model, arguments.source)}")
     if arguments.engines:
         _print_engines(model)
+    if entry:  # A server with these settings then needs no compiler.
+        model.store_graph()
+        warm_start.keep(entry, model.description, own, folder)
 
 
 def open_source(arguments: argparse.Namespace) -> InProcessModel:

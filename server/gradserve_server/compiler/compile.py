@@ -13,6 +13,7 @@ from gradserve_server.compiler.formats import detectors, presets, sources
 from gradserve_server.compiler.formats.stored_code import refuse_host_ops
 from gradserve_server.compiler.graph.tracing import trace
 from gradserve_server.description import Description, Route
+from gradserve_server.engines import cache
 from gradserve_server.engines.base import difference, sample_questions
 from gradserve_server.engines.reference import PlainGraph
 from gradserve_server.engines.registry import ENGINES, PLAIN_GRAPH
@@ -78,6 +79,18 @@ class Compilation:
         except (EngineFailure, tf.errors.OpError) as error:
             raise _does_not_run(error) from error
         return description
+
+    def store_graph(self) -> None:
+        """Puts the traced graph in the cache for a worker to read, if it can leave this process."""
+        if not self.traced_model.is_portable:
+            return
+        description = self.description
+        traced = self.traced_model.analysis.traced
+        names = (list(traced.graph.nodes), list(description.layers), traced.output_names)
+        entry = cache.name_for(description.fingerprint, names, self._settings, "graph")
+        if not cache.find(entry):
+            cache.store(entry, self.traced_model.save)
+        description.graph_entry = entry
 
     def _cut_listed_routes(self) -> None:
         """Keeps each cut, so that what is traced for it is traced once."""

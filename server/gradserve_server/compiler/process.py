@@ -11,7 +11,6 @@ from gradserve_server.compiler import devices
 from gradserve_server.compiler.compile import Compilation
 from gradserve_server.compiler.traced_model import TracedModel
 from gradserve_server.description import Description
-from gradserve_server.engines import cache
 from gradserve_server.errors import LoadError
 from gradserve_server.settings import ModelSettings
 
@@ -30,25 +29,16 @@ class CompilerProcess:
         sys.dont_write_bytecode = True  # A new file in a version's folder would look like a change.
         devices.configure_process()
         self._compilation = Compilation(name, settings.source, settings, folder)
-        self._settings = settings
 
     def describe(self) -> Description:
         return self._compilation.description
 
     def build_engines(self, worker_only: bool) -> Description:
         """Puts the engines in the cache, and the graph too if the shared worker can run it."""
-        traced_model = self._compilation.traced_model
-        if not traced_model.is_portable:
-            return self._compilation.build_engines(worker_only=worker_only)
-
-        _yield_to_requests()
+        if self._compilation.traced_model.is_portable:
+            _yield_to_requests()
         description = self._compilation.build_engines(worker_only=worker_only)
-        traced = traced_model.analysis.traced
-        names = (list(traced.graph.nodes), list(description.layers), traced.output_names)
-        entry = cache.name_for(description.fingerprint, names, self._settings, "graph")
-        if not cache.find(entry):
-            cache.store(entry, traced_model.save)
-        description.graph_entry = entry
+        self._compilation.store_graph()
         return description
 
     def become_worker(self, fingerprint: str) -> TracedModel:

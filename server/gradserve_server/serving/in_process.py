@@ -58,6 +58,11 @@ class InProcessModel(Model):
             conversion.stop()
         allocator.release_freed()
 
+    def store_graph(self) -> None:
+        """Completes the description, so that a server could start from it."""
+        with loading(self.name, self._source):
+            self._compilation.store_graph()
+
     def answer(self, request: Request, request_id: str) -> list[Result]:
         """Runs a request to its end, on the caller's thread."""
         progress = Progress(request)
