@@ -84,7 +84,7 @@ def folder(models, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def server(folder, empty_cache):
-    """One server for most tests, with the engines left to race unless a test needs a certain one."""
+    """One server for most tests, with the engines left to race unless a test needs one."""
     quick = {"engine": "graph"}
     ablating = {"methods": ["ablationcam"]}
     settings = {

@@ -70,7 +70,8 @@ def kill_the_worker(server):
     def answered():
         return metric(server, "gradserve_requests_total", model="graph", code="OK")
 
-    _, worker = descendants(server)
+    wait_until(lambda: len(descendants(server)) == 1)
+    (worker,) = descendants(server)
     worker.kill()
     start = time.perf_counter()
     wait_until(lambda: has_ended(worker))
@@ -82,9 +83,10 @@ def kill_the_worker(server):
 def kill_a_compiler(server, version, folder):
     failures = metric(server, "gradserve_model_loads_total", result="failed")
     saved(enliven(series_model(), None, int(version.name)), folder / "next/model.keras")
-    known = set(descendants(server))
+    wait_until(lambda: len(descendants(server)) == 1)
     (folder / "next").rename(version)
-    (compiler,) = wait_until(lambda: set(descendants(server)) - known, pause=0.01)
+    wait_until(lambda: len(descendants(server)) == 3, pause=0.01)
+    _, _, compiler = descendants(server)  # After the worker and the template.
     time.sleep(0.1 * int(version.name))  # At another step of its work each time.
     compiler.kill()
     wait_until(lambda: metric(server, "gradserve_model_loads_total", result="failed") > failures)

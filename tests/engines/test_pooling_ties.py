@@ -17,7 +17,7 @@ ENGINES = ["graph", "xla", "litert"]
 
 
 def tied(*shape):
-    """Three values, none positive, so that most windows have a tie and a margin of zeros would win."""
+    """Three values, none positive: most windows have a tie, and a margin of zeros would win."""
     return np.random.default_rng(0).integers(-2, 1, shape).astype(np.float32)
 
 

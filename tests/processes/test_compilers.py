@@ -67,11 +67,15 @@ def test_each_version_and_model_runs_its_own_code(own_server):
 
 def test_every_worker_comes_back(own_server):
     """One is shared, and the other holds a Python function."""
-    template, *workers = descendants(own_server)
+    workers = descendants(own_server)
     assert len(workers) == 2
-    for process in (template, *workers):
+    for process in workers:
         process.kill()
-    wait_until(lambda: len(descendants(own_server)) == 3 and all(map(has_ended, workers)))
+    wait_until(
+        lambda: not any(process.is_running() for process in workers)
+    )  # Nor are they zombies.
+    wait_until(lambda: own_server.log.count("is started again") == 3)
+    wait_until(lambda: len(descendants(own_server)) == 2)
     assert (factor_of(own_server, "a"), factor_of(own_server, "b")) == (2, 3)
 
 

@@ -124,6 +124,9 @@ def test_the_cache_is_keyed_on_what_changes_the_result(tmp_path):
     entries.append(entry(preprocessing={"antialias": False}))
     entries.append(entry(preprocessing={}))
     (tmp_path / "labels.txt").write_text("bee\nant\n")
+    (tmp_path / "b/other.json").write_text("{}")
+    (tmp_path / "b/other.weights.h5").write_text("other weights")
+    entries += [entry("b/model.json"), entry("b/other.json")]
     entries += [entry(labels="labels.txt"), entry(outputs={"out": {"labels": "labels.txt"}})]
     (tmp_path / "a/model.h5").write_text("Weights")
     entries.append(entry())

@@ -1,4 +1,4 @@
-"""Each bad request gets its status code and a message naming the cause, and the server carries on."""
+"""Each bad request gets its code and a message naming the cause, and the server carries on."""
 
 import grpc
 import numpy as np

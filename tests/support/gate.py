@@ -1,4 +1,4 @@
-"""A model that a test can stop inside a server, through files in the folder that GATE_FOLDER names."""
+"""A model that a test can stop inside a server, through files in the folder GATE_FOLDER."""
 
 import os
 import time

@@ -3,6 +3,7 @@
 import contextlib
 import faulthandler
 import os
+import signal
 import sys
 from pathlib import Path
 
@@ -24,7 +25,9 @@ class CompilerProcess:
 
     def __init__(self, name: str, settings: ModelSettings, folder: Path, crash_log: Path) -> None:
         """A fatal signal leaves a traceback in `crash_log`. Being killed leaves none."""
-        faulthandler.enable(os.open(crash_log, os.O_WRONLY))
+        descriptor = os.open(crash_log, os.O_WRONLY)
+        faulthandler.enable(descriptor)
+        faulthandler.register(signal.SIGALRM, descriptor, chain=True)  # The converter has hung.
         self._usual_oom_score = _set_oom_score(_FIRST_TO_BE_KILLED)
         sys.dont_write_bytecode = True  # A new file in a version's folder would look like a change.
         devices.configure_process()

@@ -1,7 +1,7 @@
 """A disposable folder of what the compiler has made: descriptions, graphs, engines and timings.
 
-Each entry is a file, with its checksum in a second one. Where the folder cannot be written to,
-new entries go to a spare folder that lasts as long as the server.
+Each entry is a file, with its checksum in the name of an empty second one. So writers that share
+the folder never spoil each other's. Where it is read-only, new entries go to a spare folder.
 """
 
 import atexit
@@ -64,6 +64,7 @@ def child_environment() -> dict[str, str]:
 
 @atexit.register
 def remove_spare() -> None:
+    """Call this when no load is under way. The models in service hold their entries open."""
     shutil.rmtree(_own_spare, ignore_errors=True)
 
 
@@ -77,7 +78,7 @@ def find(name: str) -> Entry | None:
     for place in (folder(), _spare()):
         with contextlib.suppress(OSError):
             entry = Entry((place / f"{name}.entry").open("rb"))
-            if _checksum(entry.path) == (place / f"{name}.sum").read_bytes():
+            if (place / f"{name}.{_checksum(entry.path)}.sum").exists():
                 with contextlib.suppress(OSError):  # A read-only cache still serves.
                     os.utime(entry.path)
                 return entry
@@ -128,7 +129,8 @@ def remembered(key: object, work_out: Callable[[], _T]) -> _T:
     value = read_value(name)
     if value is None:
         value = work_out()
-        write_value(name, value)
+        with contextlib.suppress(LoadError):  # It can be worked out again.
+            write_value(name, value)
     return value
 
 
@@ -153,19 +155,19 @@ def _store_in(place: Path, name: str, write: Callable[[Path], object]) -> None:
         partial.touch()  # Fails here, plainly, where `write` might not say why.
         partial.unlink()
         write(partial)
-        (place / f"{name}.sum").write_bytes(_checksum(partial))
+        (place / f"{name}.{_checksum(partial)}.sum").touch()
         partial.replace(place / f"{name}.entry")
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()
 
 
-def _checksum(path: Path) -> bytes:
+def _checksum(path: Path) -> str:
     checksum = 0
     with path.open("rb") as file:
         for block in iter(functools.partial(file.read, _BLOCK_BYTES), b""):
             checksum = zlib.crc32(block, checksum)
-    return checksum.to_bytes(4)
+    return f"{checksum:08x}"
 
 
 def _drop_least_recently_used() -> None:
@@ -178,7 +180,8 @@ def _drop_least_recently_used() -> None:
         kept += status.st_size
         if kept > _MAX_BYTES and status.st_mtime < time.time() - _SAFE_SECONDS:
             path.unlink(missing_ok=True)
-            path.with_suffix(".sum").unlink(missing_ok=True)
+            for checksum in path.parent.glob(f"{path.stem}.*.sum"):
+                checksum.unlink(missing_ok=True)
 
 
 @functools.cache

@@ -5,6 +5,7 @@ import platform
 import queue
 import threading
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -168,10 +169,15 @@ def _is_threaded(entry: str, arguments: list[Array]) -> bool:
 
 def _packed_weights(entry: str, model: cache.Entry) -> cache.Entry:
     """A model's weights as XNNPACK packs them for this processor, which takes one load."""
+
+    def pack(path: Path) -> None:
+        Network(model.path, path, 1)
+        path.touch()  # It stays empty for a model that only the interpreter can run.
+
     processor = (platform.machine(), np.show_config("dicts")["SIMD Extensions"])
     name = cache.name_for(entry, processor, "packed weights")
     weights = cache.find(name)
     if weights is None:
-        cache.store(name, lambda path: Network(model.path, path, 1))
+        cache.store(name, pack)
         weights = cache.require(name)
     return weights

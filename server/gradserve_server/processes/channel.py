@@ -1,63 +1,74 @@
-"""Carries messages between two processes: over a socket, with arrays in shared memory."""
+"""Carries messages between two processes: each lies in shared memory, and a socket announces it."""
 
+import copyreg
+import mmap
 import os
 import pickle
 import socket
-from multiprocessing.connection import Connection
 from typing import Any
 
-_SMALLEST_SHARED_BYTES = 2**14
+import numpy as np
+
+_FIRST_BYTES = 2**20
 _MOST_KEPT_BYTES = 2**25
+_SIZE_BYTES = 8
 
 
 class Channel:
     """One end. The ends take turns, so a single block of memory serves both directions."""
 
     def __init__(self, socket_descriptor: int, memory_descriptor: int) -> None:
-        self._connection = Connection(socket_descriptor)
-        self._memory = open(memory_descriptor, "r+b", buffering=0)  # noqa: SIM115
+        self._socket = socket.socket(fileno=socket_descriptor)
+        try:
+            self._memory = mmap.mmap(memory_descriptor, 0)
+        finally:
+            os.close(memory_descriptor)
 
     @classmethod
     def open_to(cls, control: socket.socket) -> "Channel":
         """Makes a channel, and hands its far end to the process behind `control`."""
         near, far = socket.socketpair()
-        memory = os.memfd_create("gradserve")
-        with far:
-            channel = cls(near.detach(), memory)
-            socket.send_fds(control, [b"c"], [far.fileno(), memory])
+        with near, far, open(os.memfd_create("gradserve"), "r+b") as memory:
+            memory.truncate(_FIRST_BYTES)
+            channel = cls(os.dup(near.fileno()), os.dup(memory.fileno()))
+            socket.send_fds(control, [b"c"], [far.fileno(), memory.fileno()])
         return channel
 
     def send(self, message: Any) -> None:
-        sizes: list[int] = []
+        self._memory.seek(0)
+        pickler = pickle.Pickler(self, protocol=5)
+        pickler.dispatch_table = copyreg.dispatch_table | {np.ndarray: _reduce_array}
+        pickler.dump(message)
+        self._socket.sendall(self._memory.tell().to_bytes(_SIZE_BYTES))
 
-        def keep_in_pickle(buffer: pickle.PickleBuffer) -> bool:
-            content = buffer.raw()
-            if len(content) < _SMALLEST_SHARED_BYTES:
-                return True
-            self._memory.seek(sum(sizes))
-            sizes.append(len(content))
-            while content:
-                content = content[self._memory.write(content) :]
-            return False
-
-        pickled = pickle.dumps(message, protocol=5, buffer_callback=keep_in_pickle)
-        self._connection.send_bytes(pickle.dumps((sizes, pickled)))
+    def write(self, content: Any) -> None:
+        """Takes a part of a message from the pickler."""
+        end = self._memory.tell() + memoryview(content).nbytes
+        if end > len(self._memory):
+            self._memory.resize(max(end + _FIRST_BYTES, self._memory.size()))
+        self._memory.write(content)
 
     def receive(self) -> Any:
-        """Raises EOFError or OSError if the other process has gone."""
-        sizes, pickled = pickle.loads(self._connection.recv_bytes())
-        # Copied out, since TensorFlow may keep an array that the next message would overwrite.
-        buffers = [bytearray(size) for size in sizes]
-        if buffers:
-            self._memory.seek(0)
-        for buffer in buffers:
-            unread = memoryview(buffer)
-            while unread:
-                unread = unread[self._memory.readinto(unread) :]
-        if sum(sizes) > _MOST_KEPT_BYTES:
-            self._memory.truncate(0)
-        return pickle.loads(pickled, buffers=buffers)
+        """Raises `EOFError` or `ConnectionError` if the other process has gone."""
+        announcement = self._socket.recv(_SIZE_BYTES, socket.MSG_WAITALL)
+        if len(announcement) < _SIZE_BYTES:
+            raise EOFError
+        size = int.from_bytes(announcement)
+        if size > len(self._memory):
+            self._memory.resize(self._memory.size())
+        # This copies arrays out, as it must: TensorFlow may keep one past the next message.
+        message = pickle.loads(self._memory)
+        if size > _MOST_KEPT_BYTES:
+            self._memory.madvise(mmap.MADV_REMOVE)
+        return message
 
     def close(self) -> None:
-        self._connection.close()
+        self._socket.close()
         self._memory.close()
+
+
+def _reduce_array(array: Any) -> Any:
+    """Pickles an array of numbers sooner than NumPy does, since its type goes by name."""
+    if array.dtype.kind not in "biuf" or not (array.size and array.flags.c_contiguous):
+        return array.__reduce_ex__(4)
+    return np.ndarray, (array.shape, array.dtype.str, pickle.PickleBuffer(array))

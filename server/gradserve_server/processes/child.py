@@ -37,7 +37,7 @@ class _Objects:
         try:
             while True:
                 channel.send(self._reply(channel.receive()))
-        except (EOFError, OSError):  # The parent has closed this channel.
+        except (EOFError, ConnectionError):  # The parent has closed this channel.
             channel.close()
         except BaseException:  # The parent would wait for ever.
             traceback.print_exc()
@@ -104,6 +104,8 @@ def _run(control_descriptor: int, lifeline: int) -> None:
     objects = _Objects()
     while True:
         order, descriptors, _, _ = socket.recv_fds(control, _LONGEST_ORDER, 2)
+        for descriptor in descriptors:  # A program that a model starts must not keep them open.
+            os.set_inheritable(descriptor, False)
         if not order:
             os._exit(0)
         if not order.startswith(FORK):

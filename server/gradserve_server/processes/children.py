@@ -4,6 +4,8 @@ Each child holds the reading end of a pipe, its lifeline. When the writing end c
 close it or die, the kernel kills the child, even one that is stuck in native code.
 """
 
+import contextlib
+import ctypes
 import os
 import select
 import socket
@@ -13,7 +15,10 @@ import threading
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from gradserve_server.processes.channel import Channel
+
 FORK = b"f"
+_PR_SET_CHILD_SUBREAPER = 36
 _ENTRY = "gradserve_server.processes.child"
 
 
@@ -32,9 +37,8 @@ class Child:
         reading, writing = os.pipe()
         self._lifeline = open(writing, "wb", buffering=0)  # noqa: SIM115
         self._far_ends = _Ends(far.detach(), reading)
-        self._hang_up = select.poll()
-        self._hang_up.register(self.control, select.POLLIN)
         self._process: subprocess.Popen[bytes] | None = None
+        self.has_answered = False
 
     @classmethod
     def spawn(cls, environment: Mapping[str, str]) -> "Child":
@@ -64,7 +68,21 @@ class Child:
     @property
     def has_died(self) -> bool:
         """It never writes to `control`, so any event there is its end closing."""
-        return bool(self._hang_up.poll(0))
+        hang_up = select.poll()
+        try:
+            hang_up.register(self.control, select.POLLIN)
+        except ValueError:  # We have closed it.
+            return True
+        return bool(hang_up.poll(0))
+
+    def open_channel(self) -> Channel:
+        """Raises `ConnectionError` if it has gone, and another `OSError` if the fault is ours."""
+        try:
+            return Channel.open_to(self.control)
+        except OSError as error:
+            if self.has_died:
+                raise ConnectionError from error
+            raise
 
     def stop(self) -> None:
         self._lifeline.close()
@@ -87,22 +105,35 @@ class Template:
     def __init__(self, environment: Mapping[str, str]) -> None:
         self._environment = environment
         self._child: Child | None = None
+        self._copies: list[Child] = []
         self._lock = threading.Lock()
+        # Its copies then become our own children when it stops, and not the system's.
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
     def copy(self, module: str) -> Child:
         """A new process, in which `module` is imported already."""
         with self._lock:
-            if self._child:
-                try:
-                    return self._child.fork(module)
-                except OSError:  # It has died.
-                    self._child.stop()
-            self._child = Child.spawn(self._environment)
-            return self._child.fork(module)
+            if self._child is None or self._child.has_died:
+                self._stop()
+                self._child = Child.spawn(self._environment)
+            copy = self._child.fork(module)
+            self._copies.append(copy)
+            return copy
 
-    def stop(self) -> None:
-        """Frees its memory. Its copies go on, and the next `copy` starts it again."""
+    def rest(self) -> None:
+        """Frees its memory, unless a copy is still on its way. The next `copy` starts it again.
+
+        It also clears away each child of this process that has ended.
+        """
         with self._lock:
-            if self._child:
-                self._child.stop()
-            self._child = None
+            if all(copy.has_answered or copy.has_died for copy in self._copies):
+                self._stop()
+        with contextlib.suppress(ChildProcessError):
+            while os.waitpid(-1, os.WNOHANG) != (0, 0):
+                pass
+
+    def _stop(self) -> None:
+        if self._child:
+            self._child.stop()
+        self._child = None
+        self._copies.clear()

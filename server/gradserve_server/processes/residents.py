@@ -5,6 +5,7 @@ import itertools
 import pkgutil
 import queue
 import threading
+import time
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
@@ -14,6 +15,15 @@ from gradserve_server.processes.children import Child
 from gradserve_server.processes.notices import Notice
 
 _numbers = itertools.count()
+
+
+class _StartUp(threading.local):
+    """The time that each thread has spent in a child's first answers, which include its start."""
+
+    seconds = 0.0
+
+
+start_up = _StartUp()
 
 
 class ChildDied(Exception):
@@ -160,11 +170,15 @@ class Host:
                 dropped.append(self.unwanted.get())
             life.made.difference_update(dropped)
         to_make: dict[int, Call] = {}
+        is_starting = not life.child.has_answered
+        began = time.perf_counter()
         try:
             sent = call and _by_reference(call, life.made, to_make)
             reply = self._exchange(life, Order(dropped, list(to_make.items()), sent))
             life.made.update(list(to_make)[: reply.made])
         finally:
+            if is_starting:
+                start_up.seconds += time.perf_counter() - began
             with self._lock:
                 life.calls_in_flight -= 1
         for function, arguments in reply.notices:
@@ -193,15 +207,16 @@ class Host:
             try:
                 channel = life.idle_channels.get_nowait()
             except queue.Empty:
-                channel = Channel.open_to(life.child.control)
+                channel = life.child.open_channel()
             channel.send(order)
             reply = channel.receive()
-        except (EOFError, OSError) as error:
+        except (EOFError, ConnectionError) as error:
             with self._lock:
                 if self._life is life:
                     self.deaths += 1
                     self._end()
             raise ChildDied from error
+        life.child.has_answered = True
         life.idle_channels.put(channel)
         return reply
 

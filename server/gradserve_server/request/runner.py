@@ -1,5 +1,6 @@
 """Keeps one route's engines loaded, and runs batches through them."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -48,9 +49,9 @@ class LoadedBuild:
     """Both are by batch size."""
     copies: Copies | None = None
 
-    @property
+    @functools.cached_property
     def in_worker(self) -> bool:
-        return self.executables[1].in_worker
+        return any(executable.in_worker for executable in self.executables.values())
 
     @property
     def width(self) -> int:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 
 from gradserve import DeadlineExceeded
 from gradserve_server import cores
+from gradserve_server.processes.residents import start_up
 from gradserve_server.request.batches import Batch, Progress, next_build, take_batch
 from gradserve_server.request.model import Model
 from gradserve_server.request.requests import Request
@@ -29,8 +30,10 @@ class Pace:
     seconds: float = 0
 
     def record(self, seconds: float) -> None:
-        weight = 0.1 if self.seconds else 1
-        self.seconds += (seconds - self.seconds) * weight
+        if self.seconds:
+            self.seconds += (seconds - self.seconds) * 0.1
+        else:
+            self.seconds = seconds
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
@@ -56,6 +59,8 @@ class _Run:
     on_copy: bool
     started: float = field(default_factory=time.perf_counter)
     seconds: float = 0
+    start_up_seconds: float = 0
+    """The part of `seconds` that says nothing of later runs."""
     answers: list[Answer | Exception] = field(default_factory=list)
 
     def check_cancelled(self) -> None:
@@ -131,6 +136,7 @@ class Batcher:
     def _compute(self, run: _Run) -> None:
         batch = run.batch
         start = time.perf_counter()
+        start_up_before = start_up.seconds
         try:
             run.answers = self._model.compute(
                 batch.route, batch.samples, batch.size, run.check_cancelled, run.on_copy
@@ -138,6 +144,7 @@ class Batcher:
         except Exception as error:
             run.answers = [error] * len(batch.samples)
         run.seconds = time.perf_counter() - start
+        run.start_up_seconds = start_up.seconds - start_up_before
 
     def _compute_on_thread(self, run: _Run) -> None:
         self._compute(run)
@@ -149,7 +156,8 @@ class Batcher:
 
     def _deliver(self, run: _Run) -> None:
         owners = dict.fromkeys([queued for queued, _ in run.batch.owners])
-        self.pace.record((time.perf_counter() - run.started) / (len(owners) * self._running))
+        seconds = time.perf_counter() - run.started - run.start_up_seconds
+        self.pace.record(seconds / (len(owners) * self._running))
         self._running -= 1
         run.batch.record(run.answers, self.waiting)
         for queued in owners:

@@ -1,6 +1,7 @@
 """Loads a model beside live traffic: from the cache if it can, and else through a compiler."""
 
 import asyncio
+import contextlib
 import logging
 import threading
 from collections.abc import Callable
@@ -16,10 +17,10 @@ from gradserve_server.processes.residents import ChildDied, Host, Resident
 from gradserve_server.request.model import Model
 from gradserve_server.serving import warm_start
 from gradserve_server.serving.checks import check_description, check_settings, loading
-from gradserve_server.serving.workers import COMPILER_MODULE, WORKER_MODULE, Workers
+from gradserve_server.serving.workers import COMPILER_MODULE, LOAD_SECONDS, WORKER_MODULE, Workers
 from gradserve_server.settings import Limits, ModelSettings
 
-_LOAD_SECONDS = 3600  # Past this it is taken to hang, and other models get their turn.
+_WARMING_TRIES = 2  # The worker is shared, so its death may be another model's doing.
 _T = TypeVar("_T")
 
 log = logging.getLogger(__name__)
@@ -42,7 +43,7 @@ class Load:
         log.info("Loading model %r, version %d.", name, self._version, extra=fields)
         try:
             # `wait_for` can swallow a cancellation, and so a SIGTERM.
-            async with asyncio.timeout(_LOAD_SECONDS):
+            async with asyncio.timeout(LOAD_SECONDS):
                 model = await in_background(lambda: work(self))
         except Exception as error:
             self._compiler.stop()
@@ -50,7 +51,7 @@ class Load:
             if isinstance(error, LoadError):
                 raise
             if isinstance(error, TimeoutError):
-                message = f"Model {name!r} did not load within {_LOAD_SECONDS} seconds."
+                message = f"Model {name!r} did not load within {LOAD_SECONDS} seconds."
                 raise LoadError(message) from None
             log.exception("Loading model %r failed unexpectedly.", name, extra=fields)
             raise LoadError(f"Cannot load model {name!r}: {cause(error)}") from None
@@ -123,12 +124,12 @@ class Load:
     ) -> Model:
         model = Model(self._name, description, traced, settings, self._limits)
         model.version = self._version
-        try:
-            model.warm()
-        except ChildDied:
-            raise LoadError("The TensorFlow worker died while it was warmed.") from None
-        self._workers.add(model, host, graph_entry)
-        return model
+        for _ in range(_WARMING_TRIES):
+            with contextlib.suppress(ChildDied):
+                model.warm()
+                self._workers.add(model, host, graph_entry)
+                return model
+        raise LoadError("The TensorFlow worker dies whenever it is warmed.")
 
 
 async def in_background(work: Callable[[], _T]) -> _T:

@@ -43,7 +43,9 @@ def entry_for(settings: ModelSettings, folder: Path) -> str | None:
     # A key that is set to its default overrules a preset, so only the set keys are listed.
     keys = settings.model_dump(exclude=_KEYS_LEFT_OUT, exclude_unset=True)
     sees_gpu = None if settings.device else _may_have_gpu()
-    return cache.name_for(files, source.suffix, keys, labels, outputs, sees_gpu, "description")
+    # Of the weights beside an architecture, its name decides which are its own.
+    name = source.name if source.suffix.lower() == ".json" else source.suffix
+    return cache.name_for(files, name, keys, labels, outputs, sees_gpu, "description")
 
 
 def find(entry: str) -> Description | None:

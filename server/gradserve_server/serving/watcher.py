@@ -70,6 +70,7 @@ class Watcher:
         self._models: dict[str, _Served] = {}
         self._unloaded: list[weakref.ref[Model]] = []
         self._polls_since_unload = 0
+        self._has_failed_load = False
         self._problems: list[str] = []
         try:
             self._last_scan = repository.scan(root)
@@ -156,7 +157,6 @@ class Watcher:
         def open_version(load: Load) -> Model:
             model = load.open(repository.read_settings(folder), folder)
             if repository.versions_in(folder.parent).get(version) != (folder, stamp):
-                self._retire(model)
                 raise LoadError(f"The files of model {name!r} changed while it loaded.")
             return model
 
@@ -164,6 +164,7 @@ class Watcher:
             model = await Load(self._workers, self._limits, name, version).run(open_version)
         except LoadError as error:
             served.failed[version] = stamp
+            self._has_failed_load = True
             log.error(
                 "Version %d of model %r is not in service, and will be tried again when it "
                 "changes. %s",
@@ -196,9 +197,11 @@ class Watcher:
         self._polls_since_unload = 0
 
     def _release_unloaded(self) -> None:
-        """An unloaded model's memory goes back once its last request has ended."""
+        """Frees what a failed load left, and an unloaded model once its last request has ended."""
         self._polls_since_unload += 1
         polls = self._polls_since_unload
-        if self._unloaded and (polls <= _EAGER_POLLS or polls % _POLLS_BETWEEN_LOOKS == 0):
+        is_time = polls <= _EAGER_POLLS or polls % _POLLS_BETWEEN_LOOKS == 0
+        if self._has_failed_load or (self._unloaded and is_time):
+            self._has_failed_load = False
             self._workers.release_unloaded()
             self._unloaded = [model for model in self._unloaded if model() is not None]

@@ -23,6 +23,8 @@ from gradserve_server.request.model import Model
 
 COMPILER_MODULE = "gradserve_server.compiler.process"
 WORKER_MODULE = "gradserve_server.compiler.traced_model"
+LOAD_SECONDS = 3600
+"""Past this a load is taken to hang, and other models get their turn."""
 
 log = logging.getLogger(__name__)
 
@@ -76,13 +78,13 @@ class Workers:
         """Call this now and then, and not during a load."""
         for model, tenancy in self._living_tenants():
             if tenancy.deaths_seen != tenancy.host.deaths:
-                _warm_again(model)
+                _warm_again(model, tenancy.host)
                 tenancy.deaths_seen = tenancy.host.deaths
         self._report_gpu_memory()
         for host in self._running_hosts():
             host.tidy()
-        if not self._running_hosts():
-            self._template.stop()
+        self._template.rest()
+        cache.remove_spare()
 
     def release_unloaded(self) -> None:
         """Gives the memory of models that are gone back to the system, in every process."""
@@ -94,7 +96,7 @@ class Workers:
     def stop(self) -> None:
         for host in self._running_hosts():
             host.stop()
-        self._template.stop()
+        self._template.rest()
 
     def _living_tenants(self) -> Iterator[tuple[Model, _Tenancy]]:
         with self._lock:
@@ -123,10 +125,14 @@ class Workers:
                 metrics.GPU_MEMORY.labels(device).set(total)
 
 
-def _warm_again(model: Model) -> None:
+def _warm_again(model: Model, host: Host) -> None:
     """Brings a model back into a new worker. If that fails, its next request tries again."""
     log.warning("The TensorFlow worker of model %r died, and is started again.", model.name)
+    timer = threading.Timer(LOAD_SECONDS, host.stop)
+    timer.start()
     try:
         model.warm()
     except Exception as error:
         log.error("Model %r did not come back in its worker: %s", model.name, cause(error))
+    finally:
+        timer.cancel()

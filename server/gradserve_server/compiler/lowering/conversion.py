@@ -9,6 +9,7 @@ import dataclasses
 import functools
 import math
 import os
+import signal
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -76,7 +77,11 @@ def convert(graph: Graph, signature: list[tf.TensorSpec]) -> bytes:
     if any(weight.dtype == tf.resource for weight in graph.weights.values()):
         raise Unconvertible("it has a lookup table")
     if notices.is_child():
-        return convert_here(graph, signature)
+        signal.alarm(_TIMEOUT_SECONDS)  # A thread could not wake while the converter has the GIL.
+        try:
+            return convert_here(graph, signature)
+        finally:
+            signal.alarm(0)
     with _lock:
         timer = threading.Timer(_TIMEOUT_SECONDS, _child.stop)
         timer.start()
