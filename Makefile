@@ -17,9 +17,8 @@ sweep: .venv/.installed
 soak: .venv/.installed
 	$(BIN)/python -m benchmarks.soak
 
-# Only a whole run replaces the chart in docs/.
 bench: .venv/.installed bench-peers
-	$(BIN)/python -m benchmarks.compare $(or $(ARGS),--chart docs/performance.svg)
+	$(BIN)/python -m benchmarks.compare $(ARGS)
 
 bench-peers: build/peers/tensorflow/.installed build/peers/torch/.installed
 

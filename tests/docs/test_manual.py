@@ -21,7 +21,7 @@ from tests.support.fields import over_input
 from tests.support.networks import enliven, noise, series_model
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 PHOTO, SERIES = np.random.default_rng(0).integers(0, 256, (20, 28, 3), np.uint8), noise(1000, 12)
 
 

@@ -32,7 +32,7 @@ class ExplainServiceStub(object):
     INVALID_ARGUMENT    a bad input or option
     NOT_FOUND           no such model or version
     RESOURCE_EXHAUSTED  too large; do not retry
-    UNAVAILABLE         overloaded, loading or draining; retry
+    UNAVAILABLE         overloaded, loading, draining, or a worker died; retry
     UNAUTHENTICATED     the server wants `authorization: Bearer TOKEN`
     INTERNAL            the server's fault; the message holds the request id
     """
@@ -72,7 +72,7 @@ class ExplainServiceServicer(object):
     INVALID_ARGUMENT    a bad input or option
     NOT_FOUND           no such model or version
     RESOURCE_EXHAUSTED  too large; do not retry
-    UNAVAILABLE         overloaded, loading or draining; retry
+    UNAVAILABLE         overloaded, loading, draining, or a worker died; retry
     UNAUTHENTICATED     the server wants `authorization: Bearer TOKEN`
     INTERNAL            the server's fault; the message holds the request id
     """
@@ -145,7 +145,7 @@ class ExplainService(object):
     INVALID_ARGUMENT    a bad input or option
     NOT_FOUND           no such model or version
     RESOURCE_EXHAUSTED  too large; do not retry
-    UNAVAILABLE         overloaded, loading or draining; retry
+    UNAVAILABLE         overloaded, loading, draining, or a worker died; retry
     UNAUTHENTICATED     the server wants `authorization: Bearer TOKEN`
     INTERNAL            the server's fault; the message holds the request id
     """

@@ -33,7 +33,7 @@ class ExplainServiceStub:
       INVALID_ARGUMENT    a bad input or option
       NOT_FOUND           no such model or version
       RESOURCE_EXHAUSTED  too large; do not retry
-      UNAVAILABLE         overloaded, loading or draining; retry
+      UNAVAILABLE         overloaded, loading, draining, or a worker died; retry
       UNAUTHENTICATED     the server wants `authorization: Bearer TOKEN`
       INTERNAL            the server's fault; the message holds the request id
     """
@@ -62,7 +62,7 @@ class ExplainServiceAsyncStub(ExplainServiceStub):
       INVALID_ARGUMENT    a bad input or option
       NOT_FOUND           no such model or version
       RESOURCE_EXHAUSTED  too large; do not retry
-      UNAVAILABLE         overloaded, loading or draining; retry
+      UNAVAILABLE         overloaded, loading, draining, or a worker died; retry
       UNAUTHENTICATED     the server wants `authorization: Bearer TOKEN`
       INTERNAL            the server's fault; the message holds the request id
     """
@@ -87,7 +87,7 @@ class ExplainServiceServicer(metaclass=_abc_1.ABCMeta):
       INVALID_ARGUMENT    a bad input or option
       NOT_FOUND           no such model or version
       RESOURCE_EXHAUSTED  too large; do not retry
-      UNAVAILABLE         overloaded, loading or draining; retry
+      UNAVAILABLE         overloaded, loading, draining, or a worker died; retry
       UNAUTHENTICATED     the server wants `authorization: Bearer TOKEN`
       INTERNAL            the server's fault; the message holds the request id
     """
