@@ -110,7 +110,7 @@ def _print_engines(model: InProcessModel) -> None:
     names = tuning.engines_for(device)
     tuner = tuning.Tuner(plain, shapes, tuning.Wishes(names, threads=model.settings.threads))
     rows = []
-    for name in names:
+    for name in sorted(names, key=lambda name: not ENGINES[name].in_worker):  # The reference first.
         trial = tuner.try_engine(ENGINES[name])
         if trial.failure:
             rows.append((name, f"dropped: {trial.failure}", ""))
