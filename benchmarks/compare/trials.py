@@ -52,10 +52,15 @@ def started(case, cache):
         yield server
 
 
-def megabytes(process):
-    """The resident memory of a process and its descendants. A shared page counts for each."""
+def megabytes(process, kind="rss"):
+    """The resident memory of a process and its descendants.
+
+    As "rss", a page counts once for each mapping of it. As "pss", it counts once in all, but takes
+    too long to read for a start to be watched.
+    """
     parent = psutil.Process(process.pid)
-    return sum(member.memory_info().rss for member in [parent, *parent.children(True)]) / 1e6
+    read = psutil.Process.memory_info if kind == "rss" else psutil.Process.memory_full_info
+    return sum(getattr(read(member), kind) for member in [parent, *parent.children(True)]) / 1e6
 
 
 def loaded(case, address, seconds, **plan):
@@ -150,7 +155,8 @@ def memory(case, server, seconds):
         plain = worker.call("compare.by_hand:serve", case, False, 4)
         for address in (server.address, plain):
             loaded(case, address, seconds / 4, callers=4)
-        return {OURS: megabytes(server.process), "plain server": megabytes(worker.process)}
+        sides = {OURS: server.process, "plain server": worker.process}
+        return {name: megabytes(process, "pss") for name, process in sides.items()}
 
 
 TRIALS = {"memory": memory, "callers": callers, "tail": tail, "start": start}

@@ -11,6 +11,8 @@ import threading
 from collections.abc import Callable
 from pathlib import Path
 
+import threadpoolctl
+
 from gradserve_server import allocator
 from gradserve_server.serving.loading import Load, in_background
 from gradserve_server.serving.registry import Registry
@@ -55,6 +57,8 @@ class Server:
         """Runs until SIGINT or SIGTERM. `on_ready` gets both addresses, with their ports."""
         sys.setswitchinterval(_SWITCH_SECONDS)
         allocator.reuse_large_buffers()
+        # NumPy's threads spin after a matrix product, and would take cores from the next run.
+        threadpoolctl.threadpool_limits(1, "blas")
         # Walking the libraries' objects would stall requests. Models come later, to stay freeable.
         gc.freeze()
         checks = {"/livez": self._is_live, "/readyz": lambda: self._is_ready}

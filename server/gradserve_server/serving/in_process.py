@@ -1,10 +1,11 @@
 """Compiles and runs a model in the caller's own process. A server never imports this."""
 
+import functools
 from collections import deque
 from pathlib import Path
 from typing import Any
 
-from gradserve import Result
+from gradserve import Options, Result
 from gradserve_server import allocator
 from gradserve_server.compiler import devices
 from gradserve_server.compiler.compile import Compilation
@@ -13,9 +14,12 @@ from gradserve_server.description import Route
 from gradserve_server.processes.residents import Local
 from gradserve_server.request.batches import Progress, next_build, take_batch
 from gradserve_server.request.model import Model
+from gradserve_server.request.options import Plan
 from gradserve_server.request.requests import Request
 from gradserve_server.serving.checks import check_description, check_settings, loading
 from gradserve_server.settings import Limits, ModelSettings
+
+_PLANS_KEPT = 256
 
 
 class InProcessModel(Model):
@@ -33,6 +37,7 @@ class InProcessModel(Model):
         folder: Path = Path(),
     ) -> None:
         self._source = source
+        self._kept_plan = functools.lru_cache(_PLANS_KEPT)(functools.partial(Plan, self))
         with loading(name, source):
             check_settings(settings)
             self._compilation = Compilation(name, source, settings, folder)
@@ -62,6 +67,12 @@ class InProcessModel(Model):
         """Completes the description, so that a server could start from it."""
         with loading(self.name, self._source):
             self._compilation.store_graph()
+
+    def plan(self, options: Options) -> Plan:
+        """Callers mostly repeat their options, so plans are kept, unless they hold arrays."""
+        if options.mask is None and options.similar_to is None:
+            return self._kept_plan(options)
+        return Plan(self, options)
 
     def answer(self, request: Request, request_id: str) -> list[Result]:
         """Runs a request to its end, on the caller's thread."""
