@@ -21,7 +21,7 @@ from gradserve_server.serving import warm_start
 from gradserve_server.settings import ModelSettings
 from tests.support.eager import assert_close, by_method, gradcam
 from tests.support.networks import noise
-from tests.support.processes import descendants, has_ended, has_tensorflow, newest_child
+from tests.support.processes import descendants, has_ended, has_tensorflow, only_child
 from tests.support.serving import metric, request, serving
 from tests.support.waiting import wait_until
 
@@ -75,7 +75,7 @@ def test_the_worker_starts_when_needed_delays_nobody_and_comes_back(light, model
         return light.client.explain("m", IMAGE, preprocessed=True, **RAW, **options).heatmap
 
     assert_close(explain(method="ablationcam"), expected(models, "ablationcam"))
-    worker = newest_child(light)
+    worker = only_child(light)
     assert has_tensorflow(worker)
 
     worker.suspend()
@@ -85,6 +85,7 @@ def test_the_worker_starts_when_needed_delays_nobody_and_comes_back(light, model
             for options in (pb.Options(method="ablationcam"), pb.Options(layers=["early"]))
         ]
         wait_until(lambda: metric(light, "gradserve_in_flight_requests") == 2)
+        wait_until(lambda: metric(light, "gradserve_queue_depth") == 0)
         assert_close(explain(timeout=30), expected(models, "gradcam"))
         worker.kill()
         for call in stuck:
@@ -95,14 +96,14 @@ def test_the_worker_starts_when_needed_delays_nobody_and_comes_back(light, model
     assert_close(explain(method="ablationcam"), expected(models, "ablationcam"))
 
     # One that dies between calls costs none, and no child outlives the server.
-    worker = newest_child(light)
+    worker = only_child(light)
     worker.kill()
-    wait_until(lambda: has_ended(worker))
+    wait_until(lambda: not worker.is_running())  # A zombie's other threads may still be ending.
     light.stub.Explain(request("m", IMAGE, options=pb.Options(method="ablationcam")))
-    children = descendants(light)
-    newest_child(light).suspend()
+    worker = only_child(light)
+    worker.suspend()
     light.process.send_signal(signal.SIGKILL)
-    wait_until(lambda: all(map(has_ended, children)), seconds=10)
+    wait_until(lambda: has_ended(worker), seconds=10)
 
 
 def test_the_cache_is_keyed_on_what_changes_the_result(tmp_path):

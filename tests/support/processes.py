@@ -2,6 +2,8 @@
 
 import psutil
 
+from tests.support.waiting import wait_until
+
 
 def descendants(server):
     """Those that are running, the oldest first."""
@@ -10,8 +12,15 @@ def descendants(server):
     return sorted(running, key=lambda process: (process.create_time(), process.pid))
 
 
-def newest_child(server):
-    return descendants(server)[-1]
+def only_child(server):
+    """Waits until the template has stopped, and has left one worker."""
+
+    def alone():
+        found = descendants(server)
+        is_alone = len(found) == 1 and found[0].ppid() == server.process.pid
+        return found[0] if is_alone else None
+
+    return wait_until(alone)
 
 
 def has_ended(process):
