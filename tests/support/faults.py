@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 
 
 def crash(*arguments):
@@ -9,4 +10,4 @@ def crash(*arguments):
 
 
 def hang(*arguments):
-    os.kill(os.getpid(), signal.SIGSTOP)
+    time.sleep(3600)
